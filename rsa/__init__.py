@@ -1,0 +1,41 @@
+"""Reliable Source Approximation: adapt a tumour segmenter to another MRI sequence without source data or labels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rsa.adaptation import adapt
+    from rsa.bundle import Bundle
+    from rsa.data.phantom import make_phantom
+    from rsa.data.scans import Scan
+    from rsa.messages import RSAError
+    from rsa.prediction import segment
+    from rsa.scoring import evaluate
+    from rsa.training import train
+    from rsa.walkthrough import demo
+
+__version__ = "0.1.0"
+__all__ = ["Bundle", "RSAError", "Scan", "adapt", "demo", "evaluate", "make_phantom", "segment", "train"]
+
+# Each name is imported on first use, so that `import rsa` and `rsa --help` do not wait for PyTorch.
+_HOMES = {
+    "Bundle": "bundle",
+    "RSAError": "messages",
+    "Scan": "data.scans",
+    "adapt": "adaptation",
+    "demo": "walkthrough",
+    "evaluate": "scoring",
+    "make_phantom": "data.phantom",
+    "segment": "prediction",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rsa' has no attribute {name!r}")
+    return getattr(import_module(f"rsa.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import rsa
+from rsa import cli
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    return rsa.make_phantom(tmp_path_factory.mktemp("phantom"), patients=2)
+
+
+@pytest.fixture(scope="session")
+def bundle(study, tmp_path_factory):
+    return rsa.train(study / "source", tmp_path_factory.mktemp("runs") / "source", profile="smoke")
+
+
+@pytest.fixture(scope="session")
+def adapted(study, bundle):
+    return rsa.adapt(bundle, study / "target", bundle.folder.with_name("adapted"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "RSA_REAL_DATA" not in os.environ:
+        pytest.skip("real scans are not shipped; set RSA_REAL_DATA to a folder that holds vs-mini")
+    return Path(os.environ["RSA_REAL_DATA"])
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    """Fail the test if any optimiser is made."""
+    monkeypatch.setattr("rsa.loop._optimisers", lambda *_: pytest.fail("training began"))
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a command that must fail, and return its one line of complaint."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert cli.main([str(each) for each in arguments]) == 1
+        out, err = capsys.readouterr()
+        assert out == "" and err.count("rsa: error: ") == 1
+        last = err.splitlines()[-1]
+        assert last.startswith("rsa: error: ")
+        return last
+
+    return run

@@ -1,0 +1,81 @@
+"""The notebooks are the source, and the layers hold."""
+
+import ast
+import json
+import shutil
+import subprocess
+import sys
+from configparser import ConfigParser
+from pathlib import Path
+
+import pytest
+
+from rsa.settings import NAMES, load_settings
+from rsa.store import _imported
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+LAYERS = [
+    "messages settings device loop files store bundle",
+    "data.scans data.cohort data.slices data.augment data.phantom",
+    "edges unet diffusion controlnet evidential metrics",
+    "contract approximation finetune",
+    "methods training adaptation prediction scoring plots walkthrough lessons",
+    "cli",
+]
+LEVEL = {f"rsa.{name}": level for level, names in enumerate(LAYERS) for name in names.split()}
+
+
+def exported(root):
+    paths = (path.relative_to(root) for path in (root / "rsa").rglob("*.py"))
+    return {
+        ".".join(p.with_suffix("").parts): (root / p).read_text()
+        for p in paths
+        if not any(n[0] == "_" for n in p.parts)
+    }
+
+
+def test_the_package_is_what_the_notebooks_export(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
+    assert exported(tmp_path) == exported(ROOT), "run `make export`"
+
+
+def test_imports_point_down():
+    assert set(LEVEL) == set(exported(ROOT)), "give each module a layer"
+    assert not [(name, used) for name in LEVEL for used in _imported(name) if LEVEL[used] > LEVEL[name]]
+
+
+def test_models_and_methods_have_no_way_to_a_file():
+    for name, text in exported(ROOT).items():
+        if LEVEL[name] in (2, 3):
+            sources = {node.module for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)}
+            assert not sources & {"pathlib", "files", "bundle", "data.cohort", "data.scans"}, name
+
+
+def test_there_is_one_training_loop():
+    assert [name for name, text in exported(ROOT).items() if ".backward(" in text] == ["rsa.loop"]
+
+
+def test_help_does_not_wait_for_pytorch():
+    code = "import sys, rsa.cli; rsa.cli.parser().format_help(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_every_profile_loads_and_paper_lists_every_setting():
+    profiles = ConfigParser()
+    profiles.read(ROOT / "settings.ini")
+    assert profiles.sections() == ["paper", "cpu", "gpu", "smoke"]
+    assert len({load_settings(name) for name in profiles.sections()}) == 4
+    assert set(NAMES) - set(profiles["paper"]) == {
+        f"{each}_steps" for each in ("ddpm", "controlnet", "segmenter", "finetune")
+    }
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_saves_no_error_and_no_local_path(path):
+    outputs = [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
+    texts = str([(output.get("text"), output.get("data", {}).get("text/plain")) for output in outputs])
+    assert all(output["output_type"] != "error" for output in outputs)
+    assert not any(start in texts for start in (str(ROOT), "/tmp/", "/home/", "/Users/", "site-packages"))

@@ -19,7 +19,8 @@ test: install
 	$(BIN)/pytest
 
 demo: install
-	$(BIN)/rsa demo --out data/demo
+	$(BIN)/rsa demo --out data/demo --overwrite
+	cp data/demo/result.png figures/demo.png
 
 lab: install
 	$(BIN)/jupyter lab nbs

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #3358706b
+# %% ../nbs/22_adaptation.ipynb #b3eb78d8
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
@@ -17,7 +17,7 @@ from .bundle import Bundle, Manifest, finished, write_bundle
 from .contract import Mode, Run
 from .data.cohort import Cohort, Scans, existing_files, open_cohort, require_apart, write_cohort
 from .data.scans import Scan
-from .data.slices import Slice, to_mask, to_slices
+from .data.slices import Slice, slice_all, to_mask
 from .device import device, precision, weights
 from .files import Location, output_folder
 from .messages import RSAError, progress, say
@@ -53,7 +53,7 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, scan in cohort.items():
         yield to_mask(torch.stack([p for p, each in zip(online, slices, strict=True) if each.case == case]), scan)
 
-# %% ../nbs/22_adaptation.ipynb #541285bb
+# %% ../nbs/22_adaptation.ipynb #a9b61833
 def adapt(
     bundle: Location,
     target: Scans,
@@ -99,11 +99,12 @@ def adapt(
     settings, grid, store = _settings_for(source, method, changes), load_grid(source), Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
     models = load_models(source, find_method(method).parts)
-    slices = [each for scan in progress(cohort.values(), "read") for each in to_slices(scan, grid, spacing, store)]
+    slices = [each for _, stack in slice_all(progress(cohort.values(), "read"), grid, spacing, store) for each in stack]
 
     name = call_fingerprint("rsa.adaptation", models, slices, grid, method, mode, settings, seed)
     done = finished(folder, name, overwrite)
     if done and not masks_folder:
+        say("This adaptation is already finished.")
         return done
     if masks_folder and not (done or overwrite) and (taken := existing_files(masks_folder, cohort)):
         raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")

@@ -62,7 +62,7 @@ def inconsistency(masks: Tensor) -> Tensor:
     shared, union = masks.all(-3).sum((-2, -1)), masks.any(-3).sum((-2, -1))
     return torch.where(union > 0, (union - shared) / union, math.inf)
 
-# %% ../nbs/06_approximation.ipynb #ff508e23
+# %% ../nbs/06_approximation.ipynb #fab88a91
 class Approximation(NamedTuple):
     """The best candidate for a slice: a source-like image, its pseudo-label, and where they came from."""
 
@@ -81,7 +81,7 @@ def choose(images: Tensor, masks: Tensor, u: Tensor, settings: SelectSettings) -
     if settings.pair == "union":
         sample, label = int(refined.sum((1, 2)).argmax()), refined.any(0)
     else:
-        sample = int(u[edge].mean((1, 2)).argmin())
+        sample = int(torch.where(refined.any((1, 2)), u[edge].mean((1, 2)), math.inf).argmin())
         label = refined[sample]
     return Approximation((images[edge, sample, None] / 255).half(), label[None], float(r[edge]), edge, sample)
 

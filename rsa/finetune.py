@@ -54,7 +54,7 @@ def finetune_centralized(
     fit(model, batch, partial(evidential_loss, model, loss), settings, steps=steps, seed=seed, label="finetune")
     return weights(model)
 
-# %% ../nbs/07_finetune.ipynb #63522d0e
+# %% ../nbs/07_finetune.ipynb #883b8acf
 def finetune_by_batch(
     model: EvidentialUNet, target: Sequence[Slice], pairs: Mapping[int, Pair], run: Run
 ) -> list[Tensor]:
@@ -64,18 +64,26 @@ def finetune_by_batch(
     batches = [indices.tolist() for indices in order.split(settings.batch_mode.batch_size)]
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor] | None:
-        examples = [example for index in batches[step] for example in pairs.get(index, ())]
-        return augment(examples, run.window, settings.finetune_augment, random) if examples else None
+        if not (examples := [example for index in batches[step] for example in pairs.get(index, ())]):
+            return None
+        views = math.ceil(settings.batch_mode.min_images / len(examples))
+        return augment(examples * views, run.window, settings.finetune_augment, random)
+
+    def loss(images: Tensor, y: Tensor) -> Tensor:
+        source_like, real = (evidential_loss(model, settings.loss, images[first::2], y[first::2]) for first in (1, 0))
+        return (source_like + real) / 2
 
     def after(step: int) -> None:
         probabilities, _ = predict(model, [target[index].image for index in batches[step]])
         online.update(zip(batches[step], (each.half() for each in probabilities), strict=True))
 
-    loss = partial(evidential_loss, model, settings.loss)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
     fit(model, batch, loss, settings.batch_mode, steps=len(batches), seed=run.seed, label="batch_mode", after=after)
     return [online[index] for index in range(len(target))]
 
-# %% ../nbs/07_finetune.ipynb #5ece2e3d
+# %% ../nbs/07_finetune.ipynb #b8e93964
 class NothingAccepted(RSAError):
     """No target slice passed the consistency test."""
 
@@ -86,7 +94,7 @@ class NothingAccepted(RSAError):
                 f"the lowest R was {r.min():.2f}. Allow more with --set select_t_r={enough:g}, or try more edge maps"
             )
         else:
-            advice = "no tumour was found in all the generations of any edge map. Train for longer (controlnet_steps), "
+            advice = "no edge map gave a tumour in the same place each time. Train for longer (controlnet_steps), "
             advice += "check that the scans show what the source did, or try more edge maps"
         super().__init__(
             f"none of the {len(r)} target slices passed the consistency test (R <= {t_r:g}), so no model was written: "

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['segment']
 
-# %% ../nbs/23_prediction.ipynb #8220613f
+# %% ../nbs/23_prediction.ipynb #8d8de0fd
 from collections.abc import Iterator
 
 import torch
@@ -14,18 +14,18 @@ from .bundle import Bundle
 from .contract import segmenter_probabilities
 from .data.cohort import Cohort, Scans, open_cohort, require_apart, write_cohort
 from .data.scans import Scan
-from .data.slices import to_mask, to_slices
+from .data.slices import slice_all, to_mask
 from .files import Location, output_folder
 from .messages import progress
 from .methods import find_method, load_grid, load_models
 
-# %% ../nbs/23_prediction.ipynb #14554356
+# %% ../nbs/23_prediction.ipynb #4a43703a
 def _masks(bundle: Bundle, cohort: Cohort, spacing: float | None) -> Iterator[Scan]:
     manifest = bundle.manifest
     rule = find_method(manifest.method).predict if manifest.mode else segmenter_probabilities
     models, grid = load_models(bundle, manifest.parts if manifest.mode else ["segmenter"]), load_grid(bundle)
-    for scan in progress(cohort.values(), "segment"):
-        yield to_mask(torch.stack(rule(models, to_slices(scan, grid, spacing))), scan)
+    for scan, slices in slice_all(progress(cohort.values(), "segment"), grid, spacing):
+        yield to_mask(torch.stack(rule(models, slices)), scan)
 
 
 def segment(

@@ -6,8 +6,8 @@
 __all__ = ['Share', 'Factor', 'Numbers', 'SomeNumbers', 'NAMES', 'Tree', 'SETTINGS_FILE', 'Group', 'GridSettings',
            'AugmentSettings', 'SourceAugmentSettings', 'StepSettings', 'TrainingSettings', 'SourceEdgeSettings',
            'TargetEdgeSettings', 'DenoiserSettings', 'DiffusionTrainingSettings', 'ControlNetSettings',
-           'SamplerSettings', 'SegmenterSettings', 'LossSettings', 'SelectSettings', 'Settings', 'require_known',
-           'override', 'default_profile', 'load_settings']
+           'SamplerSettings', 'SegmenterSettings', 'LossSettings', 'SelectSettings', 'BatchModeSettings', 'Settings',
+           'require_known', 'override', 'default_profile', 'load_settings']
 
 # %% ../nbs/31_settings.ipynb #434cedb7
 import math
@@ -133,7 +133,7 @@ class SamplerSettings(Group):
     steps: PositiveInt
     samples: Annotated[int, Field(ge=2)]
 
-# %% ../nbs/31_settings.ipynb #2b4b6b66
+# %% ../nbs/31_settings.ipynb #2e3371cd
 class SegmenterSettings(TrainingSettings):
     widths: SomeNumbers
     jitter: Share
@@ -149,7 +149,11 @@ class SelectSettings(Group):
     t_r: Share
     pair: Literal["least_uncertain", "union"]
 
-# %% ../nbs/31_settings.ipynb #a32955ab
+
+class BatchModeSettings(StepSettings):
+    min_images: PositiveInt
+
+# %% ../nbs/31_settings.ipynb #20906bab
 class Settings(Group):
     """Every hyper-parameter of a run."""
 
@@ -166,7 +170,7 @@ class Settings(Group):
     select: SelectSettings
     finetune: TrainingSettings
     finetune_augment: AugmentSettings
-    batch_mode: StepSettings
+    batch_mode: BatchModeSettings
 
     @model_validator(mode="after")
     def _workable(self) -> Self:

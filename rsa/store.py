@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LIBRARIES', 'Arguments', 'Tensors', 'fingerprint', 'call_fingerprint', 'Store', 'save_tensors']
 
-# %% ../nbs/35_store.ipynb #545347f1
+# %% ../nbs/35_store.ipynb #72d65f8b
 import ast
 import dataclasses
 import hashlib
@@ -18,7 +18,7 @@ from typing import ParamSpec
 import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 import rsa
@@ -87,7 +87,7 @@ def call_fingerprint(module: str, *arguments: object) -> str:
     """A hash of all that decides what the code in `module` makes of these arguments."""
     return fingerprint(_code_fingerprint(module), arguments, device().type, precision())
 
-# %% ../nbs/35_store.ipynb #e667aae7
+# %% ../nbs/35_store.ipynb #3e7673e0
 Arguments = ParamSpec("Arguments")
 Tensors = dict[str, Tensor]
 
@@ -124,4 +124,4 @@ class Store:
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     """Write named tensors as safetensors, wherever they are and however they are laid out."""
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+    path.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))

@@ -49,7 +49,7 @@ def read_source(
         )
     return grid, examples
 
-# %% ../nbs/21_training.ipynb #305bb946
+# %% ../nbs/21_training.ipynb #d1c440fb
 def train(
     source: Scans,
     out: Location,
@@ -93,6 +93,7 @@ def train(
 
     name = call_fingerprint("rsa.training", examples, grid, methods[0], parts, profile, settings, seed)
     if bundle := finished(folder, name, overwrite):
+        say("This training is already finished.")
         return bundle
     say(
         f"Training on {len(examples)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "

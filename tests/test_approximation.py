@@ -61,7 +61,12 @@ def stream():
     pairs = {i: (Example(image, image > 0.5), Example(image * 0, image > 0.5)) for i, image in enumerate(images)}
     with seeded(0):
         model = place(EvidentialUNet((4, 8)))
-    return model, target, pairs, Run(load_settings("smoke", batch_mode_batch_size=4), 0, (16, 16), None, "batch")
+    return (
+        model,
+        target,
+        pairs,
+        Run(load_settings("smoke", batch_mode_batch_size=4, batch_mode_min_images=1), 0, (16, 16), None, "batch"),
+    )
 
 
 def test_batch_mode_steps_once_a_batch_and_then_predicts_it(stream):
@@ -69,7 +74,7 @@ def test_batch_mode_steps_once_a_batch_and_then_predicts_it(stream):
     calls = []
     model.register_forward_hook(lambda module, inputs, _: calls.append((module.training, len(inputs[0]))))
     online = finetune_by_batch(model, target, pairs, run)
-    assert calls == [(True, 8), (False, 4)] * 3
+    assert calls == [(True, 4), (True, 4), (False, 4)] * 3
     final = predict(model, [each.image for each in target])[0]
     assert sum(torch.allclose(a.float(), b, atol=1e-4) for a, b in zip(online, final, strict=True)) == 4
 
@@ -80,7 +85,7 @@ def test_batch_mode_owes_nothing_to_later_batches_and_skips_empty_ones(stream):
     everything = finetune_by_batch(deepcopy(model), target, pairs, run)
     only_first = finetune_by_batch(model, target, {index: pairs[index] for index in first}, run)
     assert {i for i in range(12) if torch.equal(everything[i], only_first[i])} == set(first)
-    assert model.unet.down[0][1].num_batches_tracked == 1
+    assert model.unet.down[0][1].num_batches_tracked == 2  # one step: the source-like half, then the target half
 
 
 def test_centralized_batches_are_half_target_and_half_generated(stream):
@@ -91,3 +96,13 @@ def test_centralized_batches_are_half_target_and_half_generated(stream):
         model, list(pairs.values()), run.window, settings.finetune_augment, settings.loss, settings.finetune, 0
     )
     assert generated == [0.5] * settings.finetune.steps
+
+
+def test_batch_mode_keeps_the_statistics_of_the_target_images(stream):
+    model, target, pairs, run = stream
+    first_norm, seen = model.unet.down[0][1], []
+    first_norm.register_forward_hook(lambda norm, inputs, _: seen.append(inputs[0]) if norm.training else None)
+    finetune_by_batch(model, target, pairs, run)
+    generated, real = (each.float() for each in seen[-2:])
+    assert generated[..., 1:-1, 1:-1].std((2, 3)).max() < 1e-6, "the fixture's generated images are flat"
+    assert torch.allclose(first_norm.running_mean, real.mean((0, 2, 3)), atol=1e-3)

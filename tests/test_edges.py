@@ -27,7 +27,8 @@ def test_the_highest_threshold_that_follows_the_outline_is_taken_else_the_lowest
 
 
 def test_healthy_slices_get_every_threshold():
-    image = torch.rand(1, 32, 32, generator=generator(0))
+    image = torch.rand(1, 32, 32, generator=generator(0)) / 6
+    image[0, 0, 0] = 1  # leaves the noise faint, with gradients on both sides of each threshold
     assert len({source_edges(image, image * 0, PAPER.source_edges, generator(n)).sum().item() for n in range(40)}) == 4
 
 

@@ -20,7 +20,7 @@ from rsa.data.scans import (
     tumour,
     write_scan,
 )
-from rsa.data.slices import Example, Grid, choose_grid, to_mask, to_slices
+from rsa.data.slices import Example, Grid, choose_grid, slice_all, to_mask, to_slices
 from rsa.device import generator
 from rsa.settings import load_settings
 
@@ -88,8 +88,9 @@ def test_odd_voxels_give_finite_slices(voxels):
 
 def test_a_placeholder_slice_is_fitted_to_the_source_unless_its_spacing_is_given(capsys):
     scan = Scan("a", np.eye(448), np.diag([-1, -1, 1, 1]))
-    assert to_slices(scan, GRID, spacing=0.5)[0].image.shape == (1, 160, 160) and not capsys.readouterr().err
-    (fitted,) = to_slices(scan, GRID)
+    ((_, (given,)),) = slice_all([scan], GRID, spacing=0.5)
+    assert given.image.shape == (1, 160, 160) and not capsys.readouterr().err
+    ((_, (fitted,)),) = slice_all([scan], GRID, spacing=None)
     assert fitted.image.shape == (1, 80, 80) and "placeholder" in capsys.readouterr().err
     assert to_mask(fitted.image[None].float(), scan).voxels.shape == (448, 448)
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+import rsa
 from rsa.controlnet import Translator, train_controlnet, translate
 from rsa.data.slices import Example, choose_grid
 from rsa.device import generator, place, seeded
 from rsa.diffusion import make_denoiser, train_ddpm
 from rsa.evidential import EvidentialUNet, train_segmenter
+from rsa.loop import fit
 from rsa.settings import load_settings
 
 ONE_STEP = {
@@ -66,3 +68,19 @@ def test_the_ddpm_and_the_controlnet_take_a_step_and_sample(settings):
     model.load_state_dict(trained)
     images = translate(place(model), IMAGE[None].round(), torch.randn(1, 2, 32, 32, generator=generator(1)), steps=2)
     assert images.isfinite().all() and images.std() > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="a run at 320 x 320 needs a CUDA card")
+def test_on_a_gpu_the_papers_losses_fall(study, tmp_path, monkeypatch):
+    curves = {}
+    for module in ("evidential", "diffusion", "controlnet"):
+        monkeypatch.setattr(f"rsa.{module}.fit", lambda *args, **kw: curves.update({kw["label"]: fit(*args, **kw)}))
+    # The DDPM is stopped early, so that what the ControlNet has left to learn stands out from the noise.
+    steps = {"segmenter_steps": 100, "ddpm_steps": 40, "controlnet_steps": 200}
+    rsa.train(
+        study / "source", tmp_path / "bundle", profile="paper", ddpm_batch_size=4, controlnet_batch_size=4, **steps
+    )
+    assert set(curves) == {"segmenter", "ddpm", "controlnet"}
+    for losses in curves.values():
+        quarter = len(losses) // 4
+        assert sum(losses[-quarter:]) < sum(losses[:quarter])

@@ -61,7 +61,7 @@ def _listed(cases: Iterable[str]) -> str:
     names = sorted(cases)
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
-# %% ../../nbs/data/11_cohort.ipynb #c2f8e512
+# %% ../../nbs/data/11_cohort.ipynb #8869ba03
 Scans = Location | Scan | Iterable[Scan] | Mapping[str, Scan | nib.Nifti1Image]
 
 
@@ -76,6 +76,14 @@ def _on_disk(path: Path, part: str) -> Cohort:
     return Cohort(files)
 
 
+def _named(scan: Scan | nib.Nifti1Image, case: str) -> Scan:
+    if isinstance(scan, nib.Nifti1Image):
+        return from_nifti(scan, case)
+    if isinstance(scan, Scan):
+        return replace(scan, case=case)
+    raise RSAError(f"{case} is a {type(scan).__name__}, which has no geometry; give a Scan or a nibabel image")
+
+
 def open_cohort(scans: Scans, part: Literal["images", "labels"] = "images") -> Cohort:
     """The images, or the labels, of a cohort on disk or in memory."""
     if isinstance(scans, Cohort):
@@ -83,10 +91,7 @@ def open_cohort(scans: Scans, part: Literal["images", "labels"] = "images") -> C
     if isinstance(scans, str | os.PathLike):
         return _on_disk(Path(scans).expanduser(), part)
     if isinstance(scans, Mapping):
-        scans = [
-            from_nifti(s, case) if isinstance(s, nib.Nifti1Image) else replace(s, case=case)
-            for case, s in scans.items()
-        ]
+        scans = [_named(scan, str(case)) for case, scan in scans.items()]
     listed = list(scans) if isinstance(scans, Iterable) else [scans]
     if not listed or not all(isinstance(scan, Scan) for scan in listed):
         raise RSAError(f"give the {part} as a folder, as a list of Scan, or as a dict from case ids to nibabel images")

@@ -46,7 +46,7 @@ class Scan:
         if not usable or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:
             raise RSAError(f"{self.case} has no usable geometry: its affine is {self.affine.tolist()}")
 
-# %% ../../nbs/data/10_scans.ipynb #c0ef7b65
+# %% ../../nbs/data/10_scans.ipynb #d1b3da60
 _AXIAL = axcodes2ornt(("S", "P", "L"))
 _AS_IT_LIES = np.array([[2, 1], [1, 1], [0, 1]])
 
@@ -71,7 +71,7 @@ def axial_spacing(scan: Scan) -> tuple[float, float, float]:
 
 def from_axial(voxels: Array, like: Scan) -> Scan:
     """Put (slice, row, column) voxels on the grid of `like`."""
-    back = ornt_transform(_to_axial(like), axcodes2ornt(("R", "A", "S")))
+    back = ornt_transform(axcodes2ornt(("R", "A", "S")), _to_axial(like))
     return replace(like, voxels=np.ascontiguousarray(apply_orientation(voxels, back)).reshape(like.voxels.shape))
 
 # %% ../../nbs/data/10_scans.ipynb #6da4c152
@@ -123,12 +123,12 @@ def write_scan(scan: Scan, path: Path) -> None:
             header[name] = scan.header[name]
     nib.save(nib.Nifti1Image(scan.voxels, None, header), path)
 
-# %% ../../nbs/data/10_scans.ipynb #62324383
+# %% ../../nbs/data/10_scans.ipynb #fc668f16
 def tumour(label: Scan) -> NDArray[np.bool_]:
     """Where a label marks tumour, as (slice, row, column)."""
     voxels = axial(label)
     marked = np.abs(voxels) > 1e-3  # a header's scaling leaves zero slightly off, and NaN is not tumour
-    values = np.unique(voxels[marked])
+    values = np.unique(voxels[marked].astype(float).round(3))
     if len(values) > 1:
         shown = ", ".join(f"{value:g}" for value in values[:5]) + (", ..." if len(values) > 5 else "")
         raise RSAError(f"the label of {label.case} has the values {shown}; keep one for tumour and set the rest to 0")

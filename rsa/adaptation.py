@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #b3eb78d8
+# %% ../nbs/22_adaptation.ipynb #6adb6843
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
+from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, scan in cohort.items():
         yield to_mask(torch.stack([p for p, each in zip(online, slices, strict=True) if each.case == case]), scan)
 
-# %% ../nbs/22_adaptation.ipynb #a9b61833
+# %% ../nbs/22_adaptation.ipynb #4d295cd0
 def adapt(
     bundle: Location,
     target: Scans,
@@ -101,7 +102,9 @@ def adapt(
     models = load_models(source, find_method(method).parts)
     slices = [each for _, stack in slice_all(progress(cohort.values(), "read"), grid, spacing, store) for each in stack]
 
-    name = call_fingerprint("rsa.adaptation", models, slices, grid, method, mode, settings, seed)
+    # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
+    edition = None if find_method(method).adapt.__module__.startswith("rsa.") else uuid4().hex
+    name = call_fingerprint("rsa.adaptation", models, slices, grid, method, edition, mode, settings, seed)
     done = finished(folder, name, overwrite)
     if done and not masks_folder:
         say("This adaptation is already finished.")

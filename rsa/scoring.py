@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Scores', 'evaluate']
 
-# %% ../nbs/24_scoring.ipynb #3e4f124e
+# %% ../nbs/24_scoring.ipynb #33195a29
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from .data.cohort import Scans, open_cohort, with_labels
 from .data.scans import axial_spacing, tumour
-from .data.slices import pixel_size
-from .messages import progress
+from .data.slices import has_placeholder_geometry, pixel_size
+from .messages import progress, say
 from .metrics import Score, Summary, score, slice_scores, summarise
 
 # %% ../nbs/24_scoring.ipynb #738ccb98
@@ -43,7 +43,7 @@ class Scores:
             rows.append([name, *means, f"{each.misses} of {each.count}", f"{each.false_alarms} of {each.tumour_free}"])
         return "\n".join(name.ljust(8) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
 
-# %% ../nbs/24_scoring.ipynb #02c02775
+# %% ../nbs/24_scoring.ipynb #93f87f93
 def evaluate(masks: Scans, labels: Scans, *, spacing: float | None = None) -> Scores:
     """Score masks against labels.
 
@@ -56,7 +56,7 @@ def evaluate(masks: Scans, labels: Scans, *, spacing: float | None = None) -> Sc
     spacing
         A pixel size in mm to use in place of the headers'.
     """
-    predicted, slices, cases = open_cohort(masks, "labels"), [], {}
+    predicted, slices, cases, unsized = open_cohort(masks, "labels"), [], {}, 0
     for mask, label in progress(
         with_labels(predicted, open_cohort(labels, "labels"), "mask"), "evaluate", len(predicted)
     ):
@@ -64,4 +64,7 @@ def evaluate(masks: Scans, labels: Scans, *, spacing: float | None = None) -> Sc
         voxel = axial_spacing(label) if spacing is None else (axial_spacing(label)[0], *pixel_size(label, spacing))
         slices += slice_scores(*both, voxel)
         cases[label.case] = score(*both, voxel)
+        unsized += spacing is None and has_placeholder_geometry(label)
+    if unsized:
+        say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
     return Scores(summarise(slices), summarise(list(cases.values())), cases)

@@ -44,6 +44,13 @@ def test_both_scorings_agree_with_monai_on_files_stored_sagittally():
         assert (ours.dice, ours.assd, ours.hd95) == pytest.approx(tuple(theirs), rel=1e-4)
 
 
+def test_a_placeholder_slice_is_scored_in_pixels_with_a_remark_or_in_the_given_spacing(capsys):
+    mask, label = (rsa.Scan("a", blobs((40, 56), seed), np.eye(4)) for seed in (0, 1))
+    in_mm = rsa.evaluate(mask, label, spacing=0.5).slice.assd
+    assert not capsys.readouterr().err
+    assert rsa.evaluate(mask, label).slice.assd == pytest.approx(2 * in_mm) and "pixels" in capsys.readouterr().err
+
+
 def test_two_points_are_their_distance_apart():
     one, other = np.zeros((2, 9, 9), bool)
     one[1, 1] = other[4, 3] = True

@@ -151,6 +151,8 @@ def test_a_method_is_one_function(study, tmp_path, monkeypatch):
     result = rsa.adapt(source, study / "target", tmp_path / "adapted")
     assert result.manifest.method == "idle" and result.manifest.parts == source.manifest.parts
     assert list(source.manifest.parts) == ["segmenter"] and len(rsa.segment(result, study / "test")) == 2
+    with pytest.raises(rsa.RSAError, match="different run"):  # its code may have been edited since
+        rsa.adapt(source, study / "target", tmp_path / "adapted")
 
 
 def test_real_scans_go_through_all_four_verbs(real_data, tmp_path):

@@ -222,6 +222,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                            'rsa.store._pieces': ('store.html#_pieces', 'rsa/store.py'),
                            'rsa.store._syntax': ('store.html#_syntax', 'rsa/store.py'),
                            'rsa.store.call_fingerprint': ('store.html#call_fingerprint', 'rsa/store.py'),
+                           'rsa.store.can_fingerprint': ('store.html#can_fingerprint', 'rsa/store.py'),
                            'rsa.store.fingerprint': ('store.html#fingerprint', 'rsa/store.py'),
                            'rsa.store.save_tensors': ('store.html#save_tensors', 'rsa/store.py')},
             'rsa.training': { 'rsa.training._labels_beside': ('training.html#_labels_beside', 'rsa/training.py'),

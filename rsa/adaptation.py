@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #6adb6843
+# %% ../nbs/22_adaptation.ipynb #b3e8239c
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import get_args
 from uuid import uuid4
@@ -24,7 +25,7 @@ from .files import Location, output_folder
 from .messages import RSAError, progress, say
 from .methods import find_method, load_grid, load_models
 from .settings import NAMES, Settings, override
-from .store import Store, call_fingerprint
+from .store import Store, call_fingerprint, can_fingerprint
 
 # %% ../nbs/22_adaptation.ipynb #6f1e4db0
 _FIXED = ("grid", "source_augment", "source_edges", "denoiser", "ddpm", "controlnet", "segmenter")
@@ -42,7 +43,7 @@ def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) ->
             raise RSAError(f"{name} was fixed when the bundle was trained; give it to `rsa train` instead")
     return override(bundle.manifest.settings, changes)
 
-# %% ../nbs/22_adaptation.ipynb #6cf45eaf
+# %% ../nbs/22_adaptation.ipynb #7e122336
 def _masks_folder(masks: Location, mode: Mode, cohort: Cohort) -> Path:
     if mode != "batch":
         raise RSAError("--masks saves the predictions of --mode batch; after a centralized run, use `rsa segment`")
@@ -51,10 +52,10 @@ def _masks_folder(masks: Location, mode: Mode, cohort: Cohort) -> Path:
 
 
 def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tensor]) -> Iterator[Scan]:
-    for case, scan in cohort.items():
-        yield to_mask(torch.stack([p for p, each in zip(online, slices, strict=True) if each.case == case]), scan)
+    for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
+        yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
 
-# %% ../nbs/22_adaptation.ipynb #4d295cd0
+# %% ../nbs/22_adaptation.ipynb #cfb811fd
 def adapt(
     bundle: Location,
     target: Scans,
@@ -103,7 +104,7 @@ def adapt(
     slices = [each for _, stack in slice_all(progress(cohort.values(), "read"), grid, spacing, store) for each in stack]
 
     # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
-    edition = None if find_method(method).adapt.__module__.startswith("rsa.") else uuid4().hex
+    edition = None if can_fingerprint(find_method(method).adapt) else uuid4().hex
     name = call_fingerprint("rsa.adaptation", models, slices, grid, method, edition, mode, settings, seed)
     done = finished(folder, name, overwrite)
     if done and not masks_folder:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test demo lab export
+.PHONY: install test reproduce lab export
 
 install: $(INSTALLED)
 
@@ -18,9 +18,8 @@ test: install
 	RSA_LESSON_PROFILE=smoke MPLBACKEND=agg TQDM_DISABLE=1 $(BIN)/nbdev-test --n-workers 0
 	$(BIN)/pytest
 
-demo: install
-	$(BIN)/rsa demo --out data/demo --overwrite
-	cp data/demo/result.png figures/demo.png
+reproduce: install
+	$(BIN)/rsa reproduce --out data/results --overwrite
 
 lab: install
 	$(BIN)/jupyter lab nbs

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from rsa.prediction import segment
     from rsa.scoring import evaluate
     from rsa.training import train
-    from rsa.walkthrough import demo
+    from rsa.reproduction import reproduce
 
 __version__ = "0.1.0"
-__all__ = ["Bundle", "RSAError", "Scan", "adapt", "demo", "evaluate", "make_phantom", "segment", "train"]
+__all__ = ["Bundle", "RSAError", "Scan", "adapt", "evaluate", "make_phantom", "reproduce", "segment", "train"]
 
 # Each name is imported on first use, so that `import rsa` and `rsa --help` do not wait for PyTorch.
 _HOMES = {
@@ -23,9 +23,9 @@ _HOMES = {
     "RSAError": "messages",
     "Scan": "data.scans",
     "adapt": "adaptation",
-    "demo": "walkthrough",
     "evaluate": "scoring",
     "make_phantom": "data.phantom",
+    "reproduce": "reproduction",
     "segment": "prediction",
     "train": "training",
 }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #b3e8239c
+# %% ../nbs/22_adaptation.ipynb #0f6b5f9d
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -24,11 +24,11 @@ from .device import device, precision, weights
 from .files import Location, output_folder
 from .messages import RSAError, progress, say
 from .methods import find_method, load_grid, load_models
-from .settings import NAMES, Settings, override
+from .settings import NAMES, Settings, override, refuse_experiment_settings
 from .store import Store, call_fingerprint, can_fingerprint
 
-# %% ../nbs/22_adaptation.ipynb #6f1e4db0
-_FIXED = ("grid", "source_augment", "source_edges", "denoiser", "ddpm", "controlnet", "segmenter")
+# %% ../nbs/22_adaptation.ipynb #54a4cea2
+_FIXED = ("grid", "source_augment", "source_edges", "denoiser", "ddpm", "controlnet", "segmenter", "fisher")
 
 
 def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) -> Settings:
@@ -38,6 +38,7 @@ def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) ->
                 f"{bundle.folder} has no {part}, which {method} needs; "
                 f"use a bundle made by `rsa train SOURCE --out BUNDLE --method {method}`"
             )
+    refuse_experiment_settings(changes)
     for name in changes:
         if name in NAMES and NAMES[name][0] in _FIXED:
             raise RSAError(f"{name} was fixed when the bundle was trained; give it to `rsa train` instead")
@@ -55,7 +56,7 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
         yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
 
-# %% ../nbs/22_adaptation.ipynb #cfb811fd
+# %% ../nbs/22_adaptation.ipynb #f1bba974
 def adapt(
     bundle: Location,
     target: Scans,
@@ -98,6 +99,8 @@ def adapt(
     if folder == source.folder:
         raise RSAError(f"{folder} is the source bundle, whose other parts would be lost; choose another --out")
     method = method or source.manifest.method
+    if mode == "batch" and not find_method(method).online:
+        raise RSAError(f"{method} has no batch mode; use --mode centralized")
     settings, grid, store = _settings_for(source, method, changes), load_grid(source), Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
     models = load_models(source, find_method(method).parts)
@@ -105,7 +108,7 @@ def adapt(
 
     # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
     edition = None if can_fingerprint(find_method(method).adapt) else uuid4().hex
-    name = call_fingerprint("rsa.adaptation", models, slices, grid, method, edition, mode, settings, seed)
+    name = call_fingerprint("rsa.adaptation.adapt", models, slices, grid, method, edition, mode, settings, seed)
     done = finished(folder, name, overwrite)
     if done and not masks_folder:
         say("This adaptation is already finished.")

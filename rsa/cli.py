@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import rsa
 
-# %% ../nbs/28_cli.ipynb #2485ee8b
+# %% ../nbs/28_cli.ipynb #9da99c20
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -63,6 +63,7 @@ def parser() -> ArgumentParser:
         return each
 
     images, tuning = "a folder of NIfTI images, or a cohort with images/", "seed set spacing overwrite"
+    methods = "rsa, tent, eata, sar, cotta, fsm, bn, source-only"
     train = command(
         "train",
         "train on labelled source scans",
@@ -71,12 +72,16 @@ def parser() -> ArgumentParser:
         source="a cohort with images/ and labels/",
     )
     train.add_argument(
-        "--method", metavar="M", nargs="+", action="extend", help="the methods to train for (default: rsa)"
+        "--method",
+        metavar="M",
+        nargs="+",
+        action="extend",
+        help=f"the methods to train for, of {methods} (default: rsa)",
     )
     adapt = command(
         "adapt", "adapt a bundle to unlabelled scans", "BUNDLE2", tuning, bundle="made by train", target=images
     )
-    adapt.add_argument("--method", metavar="M", help="the method (default: the bundle's)")
+    adapt.add_argument("--method", metavar="M", help=f"one of {methods} (default: the bundle's)")
     adapt.add_argument("--mode", choices=["centralized", "batch"], help="many epochs (the default), or one pass")
     adapt.add_argument("--masks", metavar="MASKS", help="in batch mode, a folder for the predictions made on the way")
     command(
@@ -97,10 +102,17 @@ def parser() -> ArgumentParser:
     )
     evaluate.add_argument("--json", action="store_true", help="print JSON, with each patient's score")
     command("phantom", "write the synthetic study", "STUDY", "seed patients overwrite")
-    command("demo", "train, adapt and score on the phantom", "DIR", "profile seed patients overwrite")
+    reproduce = command("reproduce", "make the paper's tables and figures", None, "profile set overwrite")
+    reproduce.add_argument(
+        "study", metavar="STUDY", nargs="?", help="source/, target/ and perhaps test/ (default: the phantom)"
+    )
+    reproduce.add_argument("--out", metavar="DIR", help="the folder to write (default: results)")
+    reproduce.add_argument("--seeds", metavar="N", type=int, help="how many seeds to run (default: 1)")
+    notebooks = "table1 to table4, figure1, figure2, claims or sweep (default: all but sweep)"
+    reproduce.add_argument("--only", metavar="NAME", nargs="+", action="extend", help=notebooks)
     return top
 
-# %% ../nbs/28_cli.ipynb #87eebfa6
+# %% ../nbs/28_cli.ipynb #5ed1c865
 def _run(request: Namespace) -> str:
     """Call the function, and return what to print."""
     from rsa.settings import require_known
@@ -111,9 +123,8 @@ def _run(request: Namespace) -> str:
     result = getattr(rsa, "make_phantom" if command == "phantom" else command)(**arguments, **changes)
     if command == "evaluate":
         return json.dumps(result.as_dict(), indent=2) if as_json else str(result)
-    if command == "demo":
-        tables = "".join(f"{name}, on the phantom's test cohort\n{scores}\n\n" for name, scores in result.items())
-        return f"{tables}The picture is result.png in {arguments['out']}"
+    if command == "reproduce":
+        return f"The results are in {result}"
     what = {"segment": "masks are", "phantom": "study is"}.get(command, "bundle is")
     return f"The {what} in {arguments['out']}"
 

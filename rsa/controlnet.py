@@ -83,7 +83,7 @@ class Translator(nn.Module):
     def extra_repr(self) -> str:
         return repr(self.network)
 
-# %% ../nbs/04_controlnet.ipynb #e8ded830
+# %% ../nbs/04_controlnet.ipynb #52536b2a
 def train_controlnet(
     ddpm: Tensors,
     examples: Sequence[Example],
@@ -107,7 +107,16 @@ def train_controlnet(
     def loss(edges: Tensor, *tensors: Tensor) -> Tensor:
         return diffusion_loss(partial(model, hint=model.hint(edges)), process, *tensors)
 
-    fit(model, batch, loss, settings, steps=settings.total_steps(len(examples)), seed=seed, label="controlnet")
+    fit(
+        model,
+        batch,
+        loss,
+        settings,
+        steps=settings.total_steps(len(examples)),
+        seed=seed,
+        label="controlnet",
+        alike=True,
+    )
     return weights(model)
 
 # %% ../nbs/04_controlnet.ipynb #b4c7f4f8

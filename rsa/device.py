@@ -70,8 +70,8 @@ def spans(images: Sequence[Tensor], copies: int = 1) -> Iterator[slice]:
         yield from (slice(first, min(first + size, end)) for first in range(start, end, size))
         start = end
 
-# %% ../nbs/32_device.ipynb #3d9c6abf
-def generator(*name: int | str) -> torch.Generator:
+# %% ../nbs/32_device.ipynb #fe0a34a4
+def generator(*name: float | str) -> torch.Generator:
     """A generator whose stream depends on `name` and on nothing else."""
     digest = hashlib.sha256(repr(name).encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:7]))

@@ -83,7 +83,7 @@ def draw_noise(
     level = torch.where(chance < settings.pure_noise, 1, level ** (1 / settings.skew))
     return (level * timesteps).long().clamp(max=timesteps - 1), torch.randn(images.shape, generator=random)
 
-# %% ../nbs/03_diffusion.ipynb #7359a986
+# %% ../nbs/03_diffusion.ipynb #46be849c
 def train_ddpm(
     examples: Sequence[Example],
     window: tuple[int, int],
@@ -104,7 +104,7 @@ def train_ddpm(
     def loss(*tensors: Tensor) -> Tensor:
         return diffusion_loss(lambda x, t: unfold(model(fold(x, network), t).sample, network, x), process, *tensors)
 
-    fit(model, batch, loss, settings, steps=settings.total_steps(len(examples)), seed=seed, label="ddpm")
+    fit(model, batch, loss, settings, steps=settings.total_steps(len(examples)), seed=seed, label="ddpm", alike=True)
     return weights(model)
 
 # %% ../nbs/03_diffusion.ipynb #9136dae2

@@ -49,7 +49,7 @@ class NIG(NamedTuple):
         spread = (2 * self.beta + self.omega * (self.gamma - mu) ** 2) / (2 * variance)
         return scale - (self.alpha + 1) * variance.log() - spread
 
-# %% ../nbs/05_evidential.ipynb #0d8a2e4a
+# %% ../nbs/05_evidential.ipynb #c01bafd3
 class EvidentialUNet(nn.Module):
     """Maps (batch, 1, rows, columns) images between 0 and 1 to an `NIG` of that shape."""
 
@@ -58,6 +58,10 @@ class EvidentialUNet(nn.Module):
         self.unet = UNet(1, widths, nn.BatchNorm2d)
         self.head = nn.Linear(widths[0], 4)
         nn.init.constant_(self.head.bias[:1], -3)  # tumour is rare, so start by expecting little
+
+    def encode(self, images: Tensor, levels: int) -> list[Tensor]:
+        """The features of the encoder's first levels."""
+        return self.unet.encode(2 * images - 1, levels)
 
     def forward(self, images: Tensor) -> NIG:
         features = self.unet(2 * images - 1)
@@ -94,7 +98,7 @@ def evidential_loss(model: EvidentialUNet, settings: LossSettings, images: Tenso
     nig = model(images)
     return segmentation_loss(nig, y) + settings.un_weight * uncertainty_loss(nig, y, settings.lambda_)
 
-# %% ../nbs/05_evidential.ipynb #3396c71d
+# %% ../nbs/05_evidential.ipynb #ddbc8579
 def train_segmenter(
     examples: Sequence[Example],
     window: tuple[int, int],
@@ -113,7 +117,16 @@ def train_segmenter(
         return jitter(images, settings.jitter, random), labels
 
     steps = settings.total_steps(len(examples))
-    fit(model, batch, partial(evidential_loss, model, loss), settings, steps=steps, seed=seed, label="segmenter")
+    fit(
+        model,
+        batch,
+        partial(evidential_loss, model, loss),
+        settings,
+        steps=steps,
+        seed=seed,
+        label="segmenter",
+        alike=True,
+    )
     return weights(model)
 
 

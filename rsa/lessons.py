@@ -5,32 +5,38 @@
 # %% auto #0
 __all__ = ['Lesson', 'lesson']
 
-# %% ../nbs/27_lessons.ipynb #c89b2689
+# %% ../nbs/27_lessons.ipynb #70d05428
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import rsa
 from .bundle import Bundle
 from .contract import Mode, Models, Run
 from .data.cohort import open_cohort, with_labels
-from .data.phantom import make_phantom, patient
+from .data.phantom import patient
 from .data.slices import Slice, to_examples, to_slices
-from .methods import load_grid, load_models
-from .settings import override
+from .evidential import predict
+from .methods import METHODS, load_grid, load_models
+from .metrics import dice
+from .paper.experiment import Experiment, open_experiment
+from .paper.study import phantom_folder
+from .plots import gallery
+from .settings import load_settings, override
 from .store import Store
 from .training import train
 
-# %% ../nbs/27_lessons.ipynb #f71993dc
+# %% ../nbs/27_lessons.ipynb #ab90a3bd
 @dataclass(frozen=True)
 class Lesson:
     """A phantom study, and the source models trained on it."""
 
     folder: Path
     study: Path
-    patients: int
     bundle: Bundle
     models: Models
     run: Run
@@ -56,14 +62,28 @@ class Lesson:
         """The lesson's run in another mode or with other settings."""
         return replace(self.run, mode=mode, settings=override(self.run.settings, changes))
 
+    def compare(self, segmenters: Mapping[str, nn.Module]) -> None:
+        """Draw each segmenter's masks of five `test` patients, beside its Dice over all that cohort's tumour slices."""
+        (slices, labels), (test, truths) = self.tumour_slices("test", 5), self.slices("test")
+        images, outlines = [each.image for each in slices], {"truth": labels}
+        for name, model in segmenters.items():
+            pairs = zip(predict(model, [each.image for each in test])[0], truths, strict=True)
+            score = fmean(dice(p.numpy() > 0.5, y.numpy()) for p, y in pairs if y.any())
+            outlines[f"{name}\nDice {score:.1f}"] = [gamma > 0.5 for gamma in predict(model, images)[0]]
+        gallery([images] * len(outlines), names=list(outlines), outlines=list(outlines.values()))
+
+    def experiment(self) -> Experiment:
+        """A one-seed experiment on the same phantom, which finds these models in the store."""
+        return open_experiment(None, self.folder / "lesson-results", self.bundle.manifest.profile, overwrite=True)
+
 
 def lesson() -> Lesson:
     """Train on the phantom under `data/`, or fetch that training from the stage store."""
     profile = os.environ.get("RSA_LESSON_PROFILE", "cpu")
-    name, patients = ("smoke", 2) if profile == "smoke" else ("demo", 8)
-    folder = Path(rsa.__file__).parents[1] / "data" / name
-    study = make_phantom(folder / "phantom", patients=patients, overwrite=True)
-    bundle = train(study / "source", folder / "source", profile=profile, overwrite=True)
+    folder = Path(rsa.__file__).parents[1] / ("data/smoke" if profile == "smoke" else "data")
+    out = folder / "lesson-source"
+    study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
+    bundle = train(study / "source", out, method=["rsa", *METHODS], profile=profile, overwrite=True)
     manifest = bundle.manifest
     run = Run(manifest.settings, manifest.seed, load_grid(bundle).window, Store.beside(bundle.folder))
-    return Lesson(folder, study, patients, bundle, load_models(bundle, manifest.parts), run)
+    return Lesson(folder, study, bundle, load_models(bundle, manifest.parts), run)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['orthogonalise', 'Muon', 'learning_rate', 'fit']
 
-# %% ../nbs/33_loop.ipynb #eb4b4cfd
+# %% ../nbs/33_loop.ipynb #e9961995
 import math
 from collections.abc import Callable, Sequence
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from .device import autocast, device, generator, place
 from .messages import RSAError, progress
+from .replay import ahead, replayed
 from .settings import StepSettings
 
-# %% ../nbs/33_loop.ipynb #c7dcf2d1
+# %% ../nbs/33_loop.ipynb #656662ff
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Keep the singular vectors, and bring the singular values near 1 by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
@@ -32,7 +33,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Orthogonalised Nesterov momentum for convolution weights, scaled so that Adam's learning rates suit it."""
 
-    def __init__(self, kernels: Sequence[Tensor], lr: float, momentum: float = 0.95) -> None:
+    def __init__(self, kernels: Sequence[Tensor], lr: float | Tensor, momentum: float = 0.95) -> None:
         super().__init__(kernels, {"lr": lr, "momentum": momentum})
 
     @torch.no_grad()
@@ -44,15 +45,17 @@ class Muon(torch.optim.Optimizer):
                 velocity.lerp_(gradient, 1 - group["momentum"])
                 update = orthogonalise(gradient.lerp(velocity, group["momentum"]).flatten(1))
                 size = 0.2 * math.sqrt(max(update.shape)) * group["lr"]
-                kernel.movedim(1, -1).sub_(update.reshape(gradient.shape), alpha=size)
+                kernel.movedim(1, -1).sub_(size * update.reshape(gradient.shape))
 
-# %% ../nbs/33_loop.ipynb #9868a84f
-def _optimisers(parameters: Sequence[Tensor], settings: StepSettings) -> list[torch.optim.Optimizer]:
-    rate = settings.learning_rate
+# %% ../nbs/33_loop.ipynb #76d7e5ea
+def _optimisers(parameters: Sequence[Tensor], settings: StepSettings, rate: Tensor) -> list[torch.optim.Optimizer]:
+    if settings.optimiser == "sgd":
+        return [torch.optim.SGD(parameters, rate, momentum=0.9, fused=True)]
     by_muon = [settings.optimiser == "muon" and each.ndim == 4 and min(each.shape[:2]) >= 16 for each in parameters]
     kernels = [each for each, chosen in zip(parameters, by_muon, strict=True) if chosen]
     others = [each for each, chosen in zip(parameters, by_muon, strict=True) if not chosen]
-    adam = (torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam)(others, rate, fused=True)
+    kind = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
+    adam = kind(others, rate, fused=True, capturable=rate.is_cuda)
     return [adam, Muon(kernels, rate)] if kernels else [adam]
 
 
@@ -62,39 +65,51 @@ def learning_rate(step: int, steps: int, settings: StepSettings) -> float:
         return settings.learning_rate
     return settings.learning_rate * min(20 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2)
 
-# %% ../nbs/33_loop.ipynb #d41a639e
+# %% ../nbs/33_loop.ipynb #c1a74267
 def fit(
     model: nn.Module,
     batch: Callable[[int, torch.Generator], Sequence[Tensor] | None],
-    loss: Callable[..., Tensor],
+    loss: Callable[..., Tensor | None],
     settings: StepSettings,
     *,
     steps: int,
     seed: int,
     label: str,
     after: Callable[[int], None] | None = None,
+    alike: bool = False,
 ) -> list[float]:
     """Train the parameters of `model` that require a gradient, in place. Returns the loss at each step taken."""
     parameters = [each for each in place(model).parameters() if each.requires_grad]
-    optimisers, losses = _optimisers(parameters, settings), []
+    rate = torch.tensor(settings.learning_rate, device=device())
+    optimisers, losses = _optimisers(parameters, settings, rate), []
+
+    def gradient(*tensors: Tensor) -> Tensor | None:
+        model.zero_grad()
+        with autocast():
+            if (value := loss(*tensors)) is None:
+                return None
+        value.backward()
+        return value.detach()
+
+    def update() -> None:
+        if settings.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=device().type != "mps")
+        for optimiser in optimisers:
+            optimiser.step()
+
+    measure, move = (replayed(gradient), replayed(update)) if alike else (gradient, update)
+    batches = ahead(lambda step: batch(step, generator(label, seed, step)), steps)
     model.train()
-    for step in progress(range(steps), label):
-        if (tensors := batch(step, generator(label, seed, step))) is not None:
-            with autocast():
-                value = loss(*(tensor.to(device()) for tensor in tensors))
-            value.backward()
+    for step, tensors in zip(progress(range(steps), label), batches, strict=True):
+        if tensors is not None and (value := measure(*(tensor.to(device()) for tensor in tensors))) is not None:
             losses.append(value.item())
             if not math.isfinite(losses[-1]):
                 raise RSAError(f"the {label} loss became {losses[-1]} at step {step + 1}; lower {label}_learning_rate")
-            if settings.clip_norm:
-                nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=device().type != "mps")
-            for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = learning_rate(step, steps, settings)
-                optimiser.step()
-                optimiser.zero_grad()
+            rate.fill_(learning_rate(step, steps, settings))
+            move()
         if after:
             model.eval()
             after(step)
             model.train()
-    model.eval()
+    model.eval().zero_grad()
     return losses

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_source', 'train']
 
-# %% ../nbs/21_training.ipynb #3d8c3d4e
+# %% ../nbs/21_training.ipynb #7ff9556a
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ from .device import device, precision
 from .files import Location, output_folder
 from .messages import RSAError, progress, say
 from .methods import DEFAULT_METHOD, PARTS, find_method
-from .settings import GridSettings, default_profile, load_settings
+from .settings import GridSettings, default_profile, load_settings, refuse_experiment_settings
 from .store import Store, call_fingerprint
 
 # %% ../nbs/21_training.ipynb #dfb88cc6
@@ -49,7 +49,7 @@ def read_source(
         )
     return grid, examples
 
-# %% ../nbs/21_training.ipynb #d1c440fb
+# %% ../nbs/21_training.ipynb #9d59f427
 def train(
     source: Scans,
     out: Location,
@@ -85,13 +85,14 @@ def train(
     """
     methods = [method] if isinstance(method, str) else list(method) or [DEFAULT_METHOD]
     parts = sorted({part for name in methods for part in find_method(name).parts})
+    refuse_experiment_settings(changes)
     profile = profile or default_profile()
     settings, folder = load_settings(profile, **changes), output_folder(out)
     store, images = Store.beside(folder), open_cohort(source)
     marks = open_cohort(_labels_beside(source) if labels is None else labels, "labels")
     grid, examples = read_source(images, marks, settings.grid, spacing, store)
 
-    name = call_fingerprint("rsa.training", examples, grid, methods[0], parts, profile, settings, seed)
+    name = call_fingerprint("rsa.training.train", examples, grid, methods[0], parts, profile, settings, seed)
     if bundle := finished(folder, name, overwrite):
         say("This training is already finished.")
         return bundle

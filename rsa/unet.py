@@ -24,7 +24,7 @@ def trim(images: Tensor, like: Tensor) -> Tensor:
     """Undo `pad_to_multiple`."""
     return images[..., : like.shape[-2], : like.shape[-1]]
 
-# %% ../nbs/02_unet.ipynb #ec9736ea
+# %% ../nbs/02_unet.ipynb #7113c33d
 def _level(inputs: int, outputs: int, norm: Callable[[int], nn.Module]) -> nn.Sequential:
     first, second = (nn.Conv2d(channels, outputs, 3, padding=1, bias=False) for channels in (inputs, outputs))
     return nn.Sequential(first, norm(outputs), nn.ReLU(inplace=True), second, norm(outputs), nn.ReLU(inplace=True))
@@ -39,11 +39,16 @@ class UNet(nn.Module):
         self.enlarge = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, stride=2) for pair in pairwise(widths[::-1]))
         self.up = nn.ModuleList(_level(2 * width, width, norm) for width in widths[-2::-1])
 
-    def forward(self, images: Tensor) -> Tensor:
+    def encode(self, images: Tensor, levels: int | None = None) -> list[Tensor]:
+        """The features on the way down, at every level or at the first few."""
         x = pad_to_multiple(images, 2 ** len(self.up)).contiguous(memory_format=torch.channels_last)
-        skips: list[Tensor] = []
-        for level in self.down:
-            skips.append(x := level(F.max_pool2d(x, 2) if skips else x))
-        for enlarge, level, skip in zip(self.enlarge, self.up, skips[-2::-1], strict=True):
+        features: list[Tensor] = []
+        for level in self.down[:levels]:
+            features.append(x := level(F.max_pool2d(x, 2) if features else x))
+        return features
+
+    def forward(self, images: Tensor) -> Tensor:
+        *skips, x = self.encode(images)
+        for enlarge, level, skip in zip(self.enlarge, self.up, skips[::-1], strict=True):
             x = level(torch.cat([skip, enlarge(x)], dim=1))
         return trim(x, images)

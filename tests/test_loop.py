@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from rsa import RSAError
-from rsa.device import generator, place
+from rsa.device import generator, place, seeded
 from rsa.loop import Muon, fit
-from rsa.settings import load_settings
+from rsa.settings import StepSettings, load_settings
 
 
 def test_muon_agrees_with_pytorchs_on_a_matrix():
@@ -32,3 +32,37 @@ def test_a_loss_that_is_not_finite_stops_before_it_spoils_the_weights():
             label="ddpm",
         )
     assert model.weight.isfinite().all()
+
+
+def fitted(optimiser, loss=lambda error, step: error, **options):
+    """A small network after eight steps, and its losses."""
+    with seeded(0):
+        model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.Conv2d(16, 1, 1))
+    settings = StepSettings(batch_size=4, optimiser=optimiser, learning_rate=1e-2, schedule="cosine", clip_norm=1)
+    losses = fit(
+        model,
+        lambda step, random: [torch.randn(4, 16, 8, 8, generator=random), torch.tensor(step)],
+        lambda x, step: loss((model(x) - x[:, :1, 1:-1, 1:-1]).square().mean(), step),
+        settings,
+        steps=8,
+        seed=0,
+        label="test",
+        **options,
+    )
+    return model, losses
+
+
+def test_a_step_with_no_loss_is_skipped_but_still_followed_by_after():
+    followed = []
+    _, losses = fitted("sgd", lambda error, step: error if step % 2 else None, after=followed.append)
+    assert len(losses) == 4 and followed == list(range(8))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a CUDA card")
+@pytest.mark.parametrize("optimiser", ["sgd", "adam", "adamw", "muon"])
+def test_replayed_steps_train_what_plain_steps_train(optimiser, monkeypatch):
+    monkeypatch.setenv("RSA_PRECISION", "fp32")
+    (plain, expected), (replayed, losses) = (fitted(optimiser, alike=alike) for alike in (False, True))
+    assert losses == pytest.approx(expected, rel=1e-3) and losses[-1] < losses[0]
+    for name in ("0.weight", "1.running_var", "2.weight"):
+        torch.testing.assert_close(replayed.state_dict()[name], plain.state_dict()[name], atol=1e-3, rtol=1e-3)

@@ -32,7 +32,7 @@ def _distortions(count: int, window: tuple[int, int], settings: AugmentSettings,
     knots = settings.elastic * torch.randn(count, 2, 5, 5, generator=random)
     return torch.stack([columns, rows], -1) + F.interpolate(knots, window, mode="bicubic").movedim(1, -1)
 
-# %% ../../nbs/data/13_augment.ipynb #c61631d8
+# %% ../../nbs/data/13_augment.ipynb #1c00cab4
 def _centre(label: Tensor, window: tuple[int, int], random: torch.Generator) -> Tensor:
     """The (x, y) offset of a window from the centre of the slice."""
     size, extent = torch.tensor(label.shape[1:]), torch.tensor(window)
@@ -46,14 +46,14 @@ def _centre(label: Tensor, window: tuple[int, int], random: torch.Generator) -> 
 def augment(
     examples: Sequence[Example], window: tuple[int, int], settings: AugmentSettings, random: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Distorted (count, 1, *window) images, and their labels as 0.0 and 1.0."""
+    """Distorted (count, channels, *window) images, and their labels as 0.0 and 1.0."""
     views = []
     for (image, label), offsets in zip(examples, _distortions(len(examples), window, settings, random), strict=True):
         half = torch.tensor(image.shape[:0:-1]) / 2
         positions = (offsets + _centre(label, window, random)) / half
         both = torch.cat([image, label]).float()[None]
         views.append(F.grid_sample(both, positions[None], padding_mode="reflection", align_corners=False))
-    images, labels = torch.cat(views).split(1, dim=1)
+    images, labels = torch.cat(views).tensor_split([-1], dim=1)
     return images.clamp(0, 1) ** settings.gamma ** _uniform(random, len(examples), 1, 1, 1), (labels > 0.5).float()
 
 # %% ../../nbs/data/13_augment.ipynb #123423bb

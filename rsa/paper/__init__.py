@@ -1,0 +1,1 @@
+"""The experiments of the paper: what the notebooks in nbs/experiments call."""

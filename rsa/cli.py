@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import rsa
 
-# %% ../nbs/28_cli.ipynb #9da99c20
+# %% ../nbs/28_cli.ipynb #a2ea52fb
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -63,7 +63,7 @@ def parser() -> ArgumentParser:
         return each
 
     images, tuning = "a folder of NIfTI images, or a cohort with images/", "seed set spacing overwrite"
-    methods = "rsa, tent, eata, sar, cotta, fsm, bn, source-only"
+    methods = "rsa, tent, eata, sar, cotta, fsm, bn, source-only, tent-balanced, eata-balanced, sar-balanced"
     train = command(
         "train",
         "train on labelled source scans",

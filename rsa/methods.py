@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['PARTS', 'METHODS', 'DEFAULT_METHOD', 'Part', 'assemble', 'load_grid', 'load_models', 'find_method']
 
-# %% ../nbs/20_methods.ipynb #24981833
+# %% ../nbs/20_methods.ipynb #ccfba367
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
 
 from .baselines.cotta import adapt_cotta
-from .baselines.eata import Fisher, adapt_eata, measure_fisher
+from .baselines.eata import Fisher, adapt_eata, adapt_eata_balanced, measure_fisher
 from .baselines.fsm import adapt_fsm
-from .baselines.sar import adapt_sar
+from .baselines.sar import adapt_sar, adapt_sar_balanced
 from .baselines.statistics import adapt_statistics
-from .baselines.tent import adapt_tent
+from .baselines.tent import adapt_tent, adapt_tent_balanced
 from .bundle import Bundle
 from .contract import Method, Models, Run, leave_alone
 from .controlnet import Translator, train_controlnet
@@ -98,13 +99,17 @@ def load_models(bundle: Bundle, parts: Iterable[str]) -> Models:
             ) from error
     return models
 
-# %% ../nbs/20_methods.ipynb #f529d196
+# %% ../nbs/20_methods.ipynb #edae73f3
+_entropy = partial(Method, online="before", strategy="Entropy minimisation")
 METHODS = {
     "source-only": Method(leave_alone, title="Source-only", strategy="No adaptation"),
     "bn": Method(adapt_statistics, online="before", title="Batch-norm statistics", strategy="No learning"),
-    "tent": Method(adapt_tent, online="before", title="TENT", strategy="Entropy minimisation"),
-    "eata": Method(adapt_eata, ("segmenter", "fisher"), online="before", title="EATA", strategy="Entropy minimisation"),
-    "sar": Method(adapt_sar, online="before", title="SAR", strategy="Entropy minimisation"),
+    "tent": _entropy(adapt_tent, title="TENT"),
+    "eata": _entropy(adapt_eata, ("segmenter", "fisher"), title="EATA"),
+    "sar": _entropy(adapt_sar, title="SAR"),
+    "tent-balanced": _entropy(adapt_tent_balanced, title="TENT, class-balanced"),
+    "eata-balanced": _entropy(adapt_eata_balanced, ("segmenter", "fisher"), title="EATA, class-balanced"),
+    "sar-balanced": _entropy(adapt_sar_balanced, title="SAR, class-balanced"),
     "cotta": Method(adapt_cotta, online="before", title="CoTTA", strategy="Pseudo-labelling"),
     "fsm": Method(adapt_fsm, title="FSM", strategy="Source approximation"),
     "rsa": Method(adapt_rsa, ("segmenter", "translator"), online="after", title="RSA", strategy="Source approximation"),

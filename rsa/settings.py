@@ -7,10 +7,9 @@ __all__ = ['Share', 'Factor', 'Numbers', 'SomeNumbers', 'SomeShares', 'SomeSizes
            'Group', 'GridSettings', 'AugmentSettings', 'SourceAugmentSettings', 'StepSettings', 'LengthSettings',
            'TrainingSettings', 'SourceEdgeSettings', 'TargetEdgeSettings', 'DenoiserSettings',
            'DiffusionTrainingSettings', 'ControlNetSettings', 'SamplerSettings', 'SegmenterSettings', 'LossSettings',
-           'SelectSettings', 'BatchModeSettings', 'LearnerSettings', 'EntropySettings', 'EataSettings',
-           'FisherSettings', 'SarSettings', 'CottaSettings', 'InversionSettings', 'FsmSettings', 'ProtocolSettings',
-           'AblationSettings', 'SweepSettings', 'Settings', 'require_known', 'refuse_experiment_settings', 'override',
-           'default_profile', 'load_settings']
+           'SelectSettings', 'BatchModeSettings', 'LearnerSettings', 'EataSettings', 'FisherSettings', 'SarSettings',
+           'CottaSettings', 'InversionSettings', 'FsmSettings', 'ProtocolSettings', 'AblationSettings', 'SweepSettings',
+           'Settings', 'require_known', 'refuse_experiment_settings', 'override', 'default_profile', 'load_settings']
 
 # %% ../nbs/31_settings.ipynb #434cedb7
 import math
@@ -164,18 +163,18 @@ class SelectSettings(Group):
 class BatchModeSettings(StepSettings):
     min_images: PositiveInt
 
-# %% ../nbs/31_settings.ipynb #fb6df19c
+# %% ../nbs/31_settings.ipynb #afb8359c
 class LearnerSettings(Group):
     optimiser: Optimiser
     learning_rate: PositiveFloat
     batch_learning_rate: PositiveFloat
 
+    def at(self, rates: "LearnerSettings") -> Self:
+        """These settings with another's optimiser and rates."""
+        return self.model_copy(update=dict(rates))
 
-class EntropySettings(LearnerSettings):
-    balanced: bool
 
-
-class EataSettings(EntropySettings):
+class EataSettings(LearnerSettings):
     margin: Share
     epsilon: Share
     beta: NonNegativeFloat
@@ -186,7 +185,7 @@ class FisherSettings(Group):
     batch_size: PositiveInt
 
 
-class SarSettings(EntropySettings):
+class SarSettings(LearnerSettings):
     margin: Share
     rho: NonNegativeFloat
     reset_level: NonNegativeFloat
@@ -199,7 +198,7 @@ class CottaSettings(LearnerSettings):
     teacher_momentum: Share
     restore: Share
 
-# %% ../nbs/31_settings.ipynb #78db7817
+# %% ../nbs/31_settings.ipynb #725a3ba7
 class InversionSettings(Group):
     steps: PositiveInt
     learning_rate: PositiveFloat
@@ -208,12 +207,12 @@ class InversionSettings(Group):
 
 
 class FsmSettings(TrainingSettings):
+    label_from: Literal["coarse", "mixed"]
     band: Annotated[float, Field(ge=0, le=0.5)]
     distillation_weight: NonNegativeFloat
     contrastive_weight: NonNegativeFloat
     compactness_cap: PositiveFloat
     empty_weight: NonNegativeFloat
-    tumour_share: Share
 
 # %% ../nbs/31_settings.ipynb #816ed7bb
 class ProtocolSettings(Group):
@@ -235,7 +234,7 @@ class AblationSettings(Group):
 class SweepSettings(Group):
     rates: SomeSizes
 
-# %% ../nbs/31_settings.ipynb #4b06b459
+# %% ../nbs/31_settings.ipynb #3ac78b91
 class Settings(Group):
     """Every hyper-parameter of a run."""
 
@@ -254,10 +253,13 @@ class Settings(Group):
     finetune_augment: AugmentSettings
     batch_mode: BatchModeSettings
     stream: LengthSettings
-    tent: EntropySettings
+    tent: LearnerSettings
+    tent_balanced: LearnerSettings
     eata: EataSettings
+    eata_balanced: LearnerSettings
     fisher: FisherSettings
     sar: SarSettings
+    sar_balanced: LearnerSettings
     cotta: CottaSettings
     inversion: InversionSettings
     fsm: FsmSettings

@@ -61,7 +61,7 @@ def spread_of_cases(slices: Sequence[Slice], examples: Sequence[Example], count:
     ranked = sorted(largest.values(), key=areas.__getitem__)
     return [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(count, len(ranked)))]
 
-# %% ../../nbs/paper/59_figures.ipynb #b9ee9d62
+# %% ../../nbs/paper/59_figures.ipynb #a9ecb235
 def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -> None:
     """Draw Figure 2 in a new pyplot figure."""
     scored, t_r = experiment.study.scored, experiment.settings.select.t_r
@@ -74,9 +74,8 @@ def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -
         "uncertainty": ([each.doubt for each in journeys], []),
         "pseudo-label": ([each.best.image for each in journeys], [each.best.label for each in journeys]),
     }
-    results = {
-        METHODS[name].title or name: experiment.predictions(name, experiment.run(seed=0)) for name in methods or METHODS
-    }
+    names = methods or [name for name in METHODS if not name.endswith("-balanced")]
+    results = {METHODS[name].title or name: experiment.predictions(name, experiment.run(seed=0)) for name in names}
     for title, maps in (results | {"Target-only": experiment.supervised(seed=0) or []}).items():
         if maps:
             rows[title.replace(" ", "\n")] = (images, [maps[index] > 0.5 for index in chosen])

@@ -13,15 +13,15 @@ from .comparison import modes
 from .experiment import Experiment
 from .tables import Column, Row, Table, over_seeds
 
-# %% ../../nbs/paper/57_sweep.ipynb #da815da1
-BASELINES = ("tent", "eata", "sar", "cotta", "fsm")
+# %% ../../nbs/paper/57_sweep.ipynb #b1afbb97
+BASELINES = ("tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balanced", "cotta", "fsm")
 
 
 def sweep(experiment: Experiment, methods: Sequence[str] = BASELINES) -> Table:
     """The slice Dice of each baseline at each of `sweep_rates`, on the target cohort."""
     trial, rates, rows, best = experiment.on_target(), experiment.settings.sweep.rates, list[Row](), set()
     for name, mode in ((each, mode) for each in methods for mode in modes(METHODS[each])):
-        setting, cells = f"{name}_batch_learning_rate" if mode == "batch" else f"{name}_learning_rate", {}
+        setting, cells = name.replace("-", "_") + "_batch" * (mode == "batch") + "_learning_rate", {}
         for rate in rates:
             runs = [trial.run(seed, mode, **{setting: rate}) for seed in trial.seeds]
             scores = [trial.score(f"{setting} = {rate:g}", run.seed, trial.predictions(name, run)) for run in runs]

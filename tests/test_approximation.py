@@ -1,11 +1,10 @@
 import math
-from copy import deepcopy
 
 import pytest
 import torch
 
 from rsa.approximation import choose, inconsistency, refine
-from rsa.contract import Run
+from rsa.contract import Run, unpack
 from rsa.data.slices import Example, Slice
 from rsa.device import generator, place, seeded
 from rsa.evidential import EvidentialUNet, predict
@@ -69,11 +68,17 @@ def stream():
     )
 
 
+def by_batch(model, target, pairs, run):
+    how = (run.window, run.settings.finetune_augment, run.settings.loss, run.settings.batch_mode, run.seed)
+    adapted = unpack(finetune_by_batch(model, target, pairs, *how), model)
+    return adapted.models["segmenter"], adapted.online
+
+
 def test_batch_mode_steps_once_a_batch_and_then_predicts_it(stream):
     model, target, pairs, run = stream
     calls = []
     model.register_forward_hook(lambda module, inputs, _: calls.append((module.training, len(inputs[0]))))
-    online = finetune_by_batch(model, target, pairs, run)
+    model, online = by_batch(model, target, pairs, run)
     assert calls == [(True, 4), (True, 4), (False, 4)] * 3
     final = predict(model, [each.image for each in target])[0]
     assert sum(torch.allclose(a.float(), b, atol=1e-4) for a, b in zip(online, final, strict=True)) == 4
@@ -82,8 +87,8 @@ def test_batch_mode_steps_once_a_batch_and_then_predicts_it(stream):
 def test_batch_mode_owes_nothing_to_later_batches_and_skips_empty_ones(stream):
     model, target, pairs, run = stream
     first = torch.randperm(12, generator=generator("arrival", 0))[:4].tolist()
-    everything = finetune_by_batch(deepcopy(model), target, pairs, run)
-    only_first = finetune_by_batch(model, target, {index: pairs[index] for index in first}, run)
+    _, everything = by_batch(model, target, pairs, run)
+    model, only_first = by_batch(model, target, {index: pairs[index] for index in first}, run)
     assert {i for i in range(12) if torch.equal(everything[i], only_first[i])} == set(first)
     assert model.unet.down[0][1].num_batches_tracked == 2  # one step: the source-like half, then the target half
 
@@ -102,7 +107,7 @@ def test_batch_mode_keeps_the_statistics_of_the_target_images(stream):
     model, target, pairs, run = stream
     first_norm, seen = model.unet.down[0][1], []
     first_norm.register_forward_hook(lambda norm, inputs, _: seen.append(inputs[0]) if norm.training else None)
-    finetune_by_batch(model, target, pairs, run)
+    model, _ = by_batch(model, target, pairs, run)
     generated, real = (each.float() for each in seen[-2:])
     assert generated[..., 1:-1, 1:-1].std((2, 3)).max() < 1e-6, "the fixture's generated images are flat"
-    assert torch.allclose(first_norm.running_mean, real.mean((0, 2, 3)), atol=1e-3)
+    assert torch.allclose(model.unet.down[0][1].running_mean, real.mean((0, 2, 3)), atol=1e-3)

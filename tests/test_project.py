@@ -6,21 +6,26 @@ import shutil
 import subprocess
 import sys
 from configparser import ConfigParser
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
+from rsa import cli, reproduction
+from rsa.methods import METHODS
 from rsa.settings import NAMES, load_settings
-from rsa.store import _imported
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LAYERS = [
-    "messages settings device loop files store bundle",
+    "messages settings device replay loop files store bundle",
     "data.scans data.cohort data.slices data.augment data.phantom",
     "edges unet diffusion controlnet evidential metrics",
     "contract approximation finetune",
-    "methods training adaptation prediction scoring plots walkthrough lessons",
+    "baselines.statistics baselines.tent baselines.eata baselines.sar baselines.cotta baselines.fsm",
+    "methods training adaptation prediction scoring plots",
+    "paper.study paper.record paper.experiment paper.tables paper.published",
+    "paper.comparison paper.ablation paper.sweep paper.claims paper.figures reproduction lessons",
     "cli",
 ]
 LEVEL = {f"rsa.{name}": level for level, names in enumerate(LAYERS) for name in names.split()}
@@ -35,6 +40,12 @@ def exported(root):
     }
 
 
+def imported(name, text):
+    """The full names of the modules that a module takes names from."""
+    nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom) and node.module]
+    return {resolve_name("." * node.level + node.module, name.rpartition(".")[0]) for node in nodes}
+
+
 def test_the_package_is_what_the_notebooks_export(tmp_path):
     shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
@@ -44,14 +55,15 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
 
 def test_imports_point_down():
     assert set(LEVEL) == set(exported(ROOT)), "give each module a layer"
-    assert not [(name, used) for name in LEVEL for used in _imported(name) if LEVEL[used] > LEVEL[name]]
+    for name, text in exported(ROOT).items():
+        assert not [used for used in imported(name, text) if LEVEL.get(used, 0) > LEVEL[name]], name
 
 
 def test_models_and_methods_have_no_way_to_a_file():
     for name, text in exported(ROOT).items():
-        if LEVEL[name] in (2, 3):
-            sources = {node.module for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)}
-            assert not sources & {"pathlib", "files", "bundle", "data.cohort", "data.scans"}, name
+        if LEVEL[name] in (2, 3, 4):
+            ways = {"pathlib", "rsa.files", "rsa.bundle", "rsa.data.cohort", "rsa.data.scans"}
+            assert not imported(name, text) & ways, name
 
 
 def test_there_is_one_training_loop():
@@ -63,13 +75,21 @@ def test_help_does_not_wait_for_pytorch():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
+def test_help_names_every_method_and_notebook(capsys):
+    for command in ("adapt", "reproduce"):
+        with pytest.raises(SystemExit):
+            cli.main([command, "--help"])
+    text = "".join(capsys.readouterr().out.split())
+    assert all(name in text for name in {*METHODS, *reproduction.NOTEBOOKS} - {"table2", "table3"})
+
+
 def test_every_profile_loads_and_paper_lists_every_setting():
     profiles = ConfigParser()
     profiles.read(ROOT / "settings.ini")
     assert profiles.sections() == ["paper", "cpu", "gpu", "smoke"]
     assert len({load_settings(name) for name in profiles.sections()}) == 4
     assert set(NAMES) - set(profiles["paper"]) == {
-        f"{each}_steps" for each in ("ddpm", "controlnet", "segmenter", "finetune")
+        f"{each}_steps" for each in ("ddpm", "controlnet", "segmenter", "finetune", "stream", "fsm")
     }
 
 

@@ -1,11 +1,14 @@
-import ast
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+import rsa
 from rsa import store
 from rsa.data.slices import image_slices
-from rsa.device import generator
+from rsa.device import generator, weights
+from rsa.evidential import EvidentialUNet
 from rsa.settings import load_settings
 from rsa.store import Store, call_fingerprint, fingerprint
 
@@ -30,15 +33,62 @@ def test_precision_is_part_of_a_stages_name(monkeypatch):
     names = set()
     for precision in ("fp32", "bf16"):
         monkeypatch.setenv("RSA_PRECISION", precision)
-        names.add(call_fingerprint("rsa.diffusion"))
+        names.add(call_fingerprint("rsa.diffusion.train_ddpm"))
     assert len(names) == 2
 
 
-@pytest.mark.parametrize(("edited", "stale"), [("rsa.data.augment", True), ("rsa.loop", True), ("rsa.finetune", False)])
-def test_an_edit_outdates_only_the_stages_that_ran_it(monkeypatch, edited, stale):
-    before, syntax = store._code_fingerprint("rsa.controlnet"), store._syntax
-    monkeypatch.setattr(store, "_syntax", lambda name: ast.parse("x = 1") if name == edited else syntax(name))
-    assert (store._code_fingerprint.__wrapped__("rsa.controlnet") != before) == stale
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Make a change to a copy of the package, and have the store read that copy."""
+    package = Path(shutil.copytree(Path(rsa.__file__).parent, tmp_path / "rsa"))
+
+    def forget():
+        for cached in (store._syntax, store._definitions, store._code_fingerprint):
+            cached.cache_clear()
+
+    def change(file, old, new):
+        text = (package / file).read_text("utf-8")
+        assert old in text
+        (package / file).write_text(text.replace(old, new), "utf-8")
+        monkeypatch.setattr(rsa, "__file__", str(package / "__init__.py"))
+        forget()
+
+    yield change
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "stale"),
+    [
+        ("data/augment.py", "0.4 * extent", "0.5 * extent", True),
+        ("loop.py", "range(5)", "range(6)", True),
+        ("loop.py", "import math", "import cmath as math", True),
+        ("loop.py", "import math", "import math\nmath.pi = 3", True),
+        ("settings.py", "math.ceil", "math.floor", True),
+        ("diffusion.py", "2 * images - 1", "images", True),
+        ("diffusion.py", "An untrained diffusion U-Net.", "Other words.", False),
+        ("diffusion.py", "use_clipped_model_output=True", "use_clipped_model_output=False", False),
+        ("settings.py", "    rho:", "    radius:", False),
+        ("finetune.py", "momentum = 1", "momentum = 0.5", False),
+    ],
+)
+def test_an_edit_outdates_only_the_stages_that_can_run_it(edit, file, old, new, stale):
+    before = call_fingerprint("rsa.controlnet.train_controlnet")
+    edit(file, old, new)
+    assert (call_fingerprint("rsa.controlnet.train_controlnet") != before) == stale
+
+
+def test_an_edit_to_a_models_class_changes_the_models_fingerprint(edit):
+    before = fingerprint(model := EvidentialUNet((4, 8)))
+    edit("unet.py", "max_pool2d", "avg_pool2d")
+    assert fingerprint(model) != before
+
+
+def test_an_outside_subclass_is_never_served_from_the_store(tmp_path):
+    class Mine(EvidentialUNet):
+        pass
+
+    assert Store(tmp_path)(weights, Mine((4, 8))) and not list(tmp_path.iterdir())
 
 
 def test_code_from_outside_the_package_is_never_served_from_the_store(tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Experiment', 'open_experiment']
 
-# %% ../../nbs/paper/52_experiment.ipynb #7ceced1f
+# %% ../../nbs/paper/52_experiment.ipynb #184b087d
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Mode, Models, Run, segmenter_probabilities
-from ..data.slices import Slice
+from ..data.slices import Slice, has_placeholder_geometry
 from ..files import Location, output_folder
 from ..finetune import NothingAccepted
 from ..messages import RSAError, say
@@ -110,7 +110,7 @@ class Experiment:
 def _scans(slices: Sequence[Slice]) -> list[list[Slice]]:
     return [list(scan) for _, scan in groupby(slices, key=lambda each: each.case)]
 
-# %% ../../nbs/paper/52_experiment.ipynb #f2a920e7
+# %% ../../nbs/paper/52_experiment.ipynb #86558529
 def open_experiment(
     study: Location | None,
     out: Location,
@@ -126,6 +126,9 @@ def open_experiment(
     settings, store = load_settings(profile, **changes), Store.beside(folder)
     home = Path(study).expanduser().resolve() if study else phantom_folder(store, settings.protocol.phantom_patients)
     opened = open_study(home, home.name if study else "the phantom", settings, store)
+    if any(map(has_placeholder_geometry, (opened.scored.labels or {}).values())):
+        say("Some scored labels have placeholder geometry, so the tables give no distances in mm.")
+        settings = override(settings, {"protocol_distances": False})
     content = (opened.name, opened.source, opened.target[:2], opened.scored[:2])
     run = call_fingerprint("rsa.paper.experiment.Experiment", content, profile, settings, seeds)
     if not holds_run(folder, run):

@@ -55,7 +55,7 @@ def _shown(row: Row, column: Column) -> str:
         return cell if isinstance(cell, str) and cell else "-"
     return " ± ".join(f"{value:.{column.digits}f}" for value in cell[:2] if not math.isnan(value))
 
-# %% ../../nbs/paper/53_tables.ipynb #b70dc11f
+# %% ../../nbs/paper/53_tables.ipynb #82716b1e
 _SCORES = {
     ("slice", "dice"): Column("dice", "Dice (%)", 1),
     ("slice", "assd"): Column("assd", "ASSD (mm)", 2),
@@ -73,7 +73,7 @@ def score_cells(by_seed: Sequence[Mapping[str, Summary]], protocol: ProtocolSett
     return {
         column.key: over_seeds(getattr(scores[scoring], measure) for scores in by_seed)
         for (scoring, measure), column in _SCORES.items()
-        if scoring in by_seed[0] and (measure != "assd" or protocol.distances)
+        if scoring in by_seed[0] and (column.key != "assd" or protocol.distances)
     }
 
 # %% ../../nbs/paper/53_tables.ipynb #04e4cab7

@@ -1,0 +1,184 @@
+"""Studies, protocols, tables and claims, called from Python."""
+
+import csv
+import math
+import shutil
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+import rsa
+from rsa.contract import Adapted, Method
+from rsa.data.cohort import open_cohort
+from rsa.data.scans import tumour
+from rsa.methods import METHODS
+from rsa.paper.ablation import ablate, plot_ablation
+from rsa.paper.claims import check_claims
+from rsa.paper.comparison import compare
+from rsa.paper.experiment import open_experiment
+from rsa.paper.figures import draw_overview, draw_results
+from rsa.paper.published import published_columns, published_method
+from rsa.paper.study import is_vs_seg, score_cohort
+from rsa.paper.tables import SCORE_COLUMNS, Column, Table, over_seeds
+from rsa.settings import load_settings
+
+
+@pytest.fixture
+def copy(study, tmp_path):
+    return shutil.copytree(study, tmp_path / "study")
+
+
+@pytest.fixture
+def opened(study, bundle):
+    """Open an experiment beside the shared bundle, so that its source models are already stored."""
+    yield lambda folder=study, **more: open_experiment(
+        folder, bundle.folder.with_name("trial"), "smoke", 1, True, **more
+    )
+    plt.close("all")
+
+
+def test_the_papers_protocol_selects_slices_in_every_cohort(study, opened):
+    paper = load_settings("paper").protocol
+    experiment = opened(protocol_tumour_pixels=paper.tumour_pixels, protocol_authors_pixel_mm=paper.authors_pixel_mm)
+    expected = {}
+    for cohort in ("source", "target", "test"):
+        labels = {path.name[:-7]: nib.load(path).get_fdata() for path in sorted((study / cohort / "labels").iterdir())}
+        expected[cohort] = [(case, k) for case, y in labels.items() for k in np.flatnonzero(y.sum((0, 1)) > 150)]
+    assert 0 < len(experiment.study.source) == len(expected["source"]) < 56
+    assert [each[1:3] for each in experiment.study.target.slices] == expected["target"]
+    assert [each[1:3] for each in experiment.study.scored.slices] == expected["test"]
+    table = compare(experiment, ["bn"])
+    assert "over 150 tumour pixels" in table.markdown() and "authors_assd" in table.rows[0]
+    assert "patient_dice" not in table.rows[0] and table.rows[0]["false_alarms"].mean == 0
+
+
+def test_the_authors_assd_counts_a_pixel_of_the_resized_slice_as_0_417_mm(opened):
+    experiment = opened(
+        protocol_tumour_pixels=150, protocol_authors_pixel_mm=0.417, grid_pixel_mm=1.4, grid_slice_pixels=9999
+    )
+    scored = experiment.study.scored
+    scores = score_cohort(
+        scored, [each.label.roll(2, -1).float() for each in scored.examples], experiment.settings.protocol
+    )
+    assert scores["slice"].assd > 1 and scores["authors"].assd == pytest.approx(
+        scores["slice"].assd * 0.417 / 1.4, 1e-4
+    )
+
+
+def test_only_the_whole_collection_is_taken_for_the_papers_data(opened):
+    cases = [f"VS-SEG-{number:03}" for number in range(1, 223)]
+    split = {"source": cases[:176], "target": cases[:176], "test": cases[176:]}
+    assert is_vs_seg(split) and not is_vs_seg(split | {"test": cases[177:]})
+    assert not is_vs_seg({name: [f"other-{case}" for case in some] for name, some in split.items()})
+    study = opened().study
+    assert all("other data" in column.heading for column in published_columns(study))
+    assert not any("other" in column.heading for column in published_columns(replace(study, is_vs_seg=True)))
+
+
+def test_without_a_test_cohort_the_target_is_scored_and_target_only_does_not_apply(copy, opened):
+    shutil.rmtree(copy / "test")
+    table = compare(experiment := opened(copy), ["bn"])
+    assert table.rows[1]["dice"] == "n/a" and "target cohort" in table.notes[0]
+    table.save(experiment.out)
+    assert check_claims(experiment).rows[0]["verdict"] == "not tested"
+    draw_results(experiment, ["bn"])
+    assert "Target-only" not in {panel.get_ylabel() for panel in plt.gcf().axes}
+
+
+def test_target_labels_change_no_methods_result(copy, opened):
+    labelled = compare(opened(), ["tent", "rsa"])
+    shutil.rmtree(copy / "target" / "labels")
+    experiment = opened(copy)
+    assert compare(experiment, ["tent", "rsa"]).csv().splitlines()[3:] == [
+        line.replace(labelled.data, "study", 1) for line in labelled.csv().splitlines()[3:]
+    ]
+    assert all(math.isnan(row["quality"].mean) for row in ablate(experiment, "n").rows)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda study: shutil.rmtree(study / "test" / "labels"), "needed to score"),
+        (lambda study: (study / "test" / "labels" / "test-00.nii.gz").unlink(), "no label for test-00"),
+        (lambda study: shutil.copytree(study / "target", study / "test", dirs_exist_ok=True), "in both"),
+    ],
+)
+def test_a_faulty_study_is_refused_before_any_training(spoil, cause, copy, opened, no_training):
+    spoil(copy)
+    with pytest.raises(rsa.RSAError, match=cause):
+        opened(copy)
+
+
+def test_placeholder_geometry_gives_no_distances_in_millimetres(copy, opened):
+    for part in ("images", "labels"):
+        for path in (copy / "test" / part).iterdir():
+            nib.save(nib.Nifti1Image(np.array(nib.load(path).dataobj)[..., 14], np.eye(4)), path)
+    assert any(tumour(label).any() for label in open_cohort(copy / "test", "labels").values())
+    assert "assd" not in compare(opened(copy), ["bn"]).rows[0] and "assd" in compare(opened(), ["bn"]).rows[0]
+
+
+def test_a_setting_that_accepts_nothing_gives_quantity_0_and_the_unadapted_score(opened, monkeypatch):
+    monkeypatch.setattr("rsa.approximation.inconsistency", lambda masks: torch.ones(len(masks)))
+    experiment = opened(select_t_r=0.5, ablation_t_r_values=[0.5])
+    table1, table2 = compare(experiment, ["rsa"]), ablate(experiment, "t_r")
+    (row,) = table2.rows
+    assert row["quantity"].mean == 0 and math.isnan(row["quality"].mean)
+    assert row["assd"].mean == table1.rows[0]["assd"].mean == table1.rows[-1]["assd"].mean
+    assert "accepted no slice" in table1.markdown()
+    plot_ablation(table2)
+    draw_overview(experiment)
+    assert any("none was accepted" in text.get_text() for text in plt.gcf().axes[0].texts)
+
+
+def test_more_edge_maps_generate_only_the_new_thresholds(opened, monkeypatch):
+    ablate(opened(ablation_n_values=[2]), "n")
+    drawn, edges = set(), rsa.approximation.target_edges
+    monkeypatch.setattr("rsa.approximation.target_edges", lambda x, how: drawn.add(how.lowest) or edges(x, how))
+    ablate(opened(ablation_n_values=[3]), "n")
+    assert drawn == {55}
+
+
+def test_a_method_of_one_function_gets_a_row(opened, monkeypatch):
+    monkeypatch.setitem(METHODS, "mine", Method(lambda models, target, run: Adapted(models)))
+    table = compare(opened(), ["mine"])
+    assert table.rows[-1]["method"] == "mine" and table.rows[-1]["assd"].mean == table.rows[0]["assd"].mean
+
+
+def test_figures_are_numpys_mean_and_sample_deviation():
+    values = [3.5, 80, 41]
+    assert over_seeds(values)[:2] == pytest.approx((np.mean(values), np.std(values, ddof=1)))
+    assert math.isnan(over_seeds([1]).sd) and math.isnan(over_seeds([math.nan]).mean)
+
+
+def test_a_users_text_stays_text():
+    name = "=SUM(1,2) | <b>50%_$x$ \\input{a}"
+    table = Table("t", "Title", name, [name], [Column("method", "Method")], [{"method": name}])
+    assert list(csv.reader(table.csv().splitlines()))[1] == [f"'{name}"] * 2
+    assert table.markdown().count(r"\| \<b\>50%\_\$x\$ \\input{a}") == 2
+    assert table.latex().count(r"$|$ $<$b$>$50\%\_\$x\$ \textbackslash{}input\{a\}") == 2
+
+
+def test_the_claims_hold_on_the_papers_table_1_and_fall_with_rsa(opened):
+    experiment, columns = opened(), [Column("method", ""), Column("mode", ""), *SCORE_COLUMNS]
+    names = {name: method.title for name, method in METHODS.items()} | {"target-only": "Target-only"}
+
+    def verdicts(stand_in):
+        rows = [
+            {"method": title, "mode": mode, "dice": cells["paper_dice"], "assd": cells["paper_assd"]}
+            for name, title in names.items()
+            for mode in ("", "batch", "centralized")
+            if (cells := published_method(stand_in if name == "rsa" else name, mode))
+        ]
+        Table("table1", "", "", [], columns, rows).save(experiment.out)
+        return {row["claim"]: row["verdict"] for row in check_claims(experiment).rows if row["table"] == "1"}
+
+    assert set(verdicts("rsa").values()) == {"held"}
+    assert all(
+        (verdict == "did not hold") == ("RSA" in claim)
+        for claim, verdict in verdicts("sar").items()
+        if "ASSD" not in claim
+    )

@@ -148,14 +148,14 @@ def test_eata_keeps_some_pixels_and_skips_the_step_when_none_is_left(adapt, targ
 
 
 def test_eatas_loss_is_the_weighted_entropy_plus_the_fisher_term(models, settings, images):
-    learner = Eata(models["segmenter"], settings().eata, False, models["fisher"])
+    learner = Eata(models["segmenter"], settings(eata_beta=1e6).eata, False, models["fisher"])
     with torch.no_grad():
         for each in learner.moving.values():
             each += 0.1
     logits, loss = learner.see(images)
     h = torch.distributions.Bernoulli(logits=logits.double()).entropy()
     h = h[h < 0.4 * math.log(2)]
-    penalty = 2000 * models["fisher"].importance.sum().item() * 0.1**2
+    penalty = 1e6 * models["fisher"].importance.sum().item() * 0.1**2
     assert penalty > 1e-4 and loss.item() == pytest.approx((2**0.4 * (-h).exp() * h).mean().item() + penalty, rel=1e-3)
 
 
@@ -193,9 +193,22 @@ def test_sars_gradient_is_that_of_moving_uphill_and_back(models, settings, image
     assert 0 < kept == pytest.approx(keep.sum().item(), abs=2) and kept < (h < margin).sum() < h.numel()
 
 
-def test_sar_recovers_from_a_collapse_and_only_then(models, adapt):
-    assert adapt("sar", sar_learning_rate=1e-4, stream_steps=40).report["resets"] == 0
-    assert 0 < adapt("sar", sar_learning_rate=0.3, stream_steps=40).report["resets"] < 40
+def test_sar_recovers_from_a_collapse_and_only_then(models, settings, images):
+    learner, resets = Sar(models["segmenter"], settings().sar, False), []
+    start = flat(learner.moving.values())
+    torch.nn.utils.vector_to_parameters(start + 0.01, learner.moving.values())
+    for step in range(17):
+        if step == 10:
+            learner.model.head.bias[0] = -100  # sure of background everywhere, so the loss is 0
+        assert not torch.equal(flat(learner.moving.values()), start)
+        learner.see(images)
+        learner.settle(step, seed=0)
+        resets.append(learner.tally["resets"])
+    assert resets == [0] * 16 + [1], "the running loss halves in seven steps: 0.9 ** 7 < 0.5 < 0.9 ** 6"
+    assert torch.equal(flat(learner.moving.values()), start)
+
+
+def test_sars_literal_rule_undoes_every_step(models, adapt):
     literal = adapt("sar", sar_reset_level=0.2)
     assert literal.report["resets"] == literal.report["steps"] > 0 and not moved(models["segmenter"], literal)
 

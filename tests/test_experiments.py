@@ -116,7 +116,7 @@ def test_a_faulty_study_is_refused_before_any_training(spoil, cause, copy, opene
 def test_placeholder_geometry_gives_no_distances_in_millimetres(copy, opened):
     for part in ("images", "labels"):
         for path in (copy / "test" / part).iterdir():
-            nib.save(nib.Nifti1Image(np.array(nib.load(path).dataobj)[..., 14], np.eye(4)), path)
+            nib.save(nib.Nifti1Image(np.asarray(nib.load(path).dataobj)[..., 14], np.eye(4)), path)
     assert any(tumour(label).any() for label in open_cohort(copy / "test", "labels").values())
     assert "assd" not in compare(opened(copy), ["bn"]).rows[0] and "assd" in compare(opened(), ["bn"]).rows[0]
 

@@ -25,7 +25,7 @@ from .paper.claims import TESTS
 from .paper.experiment import open_experiment
 from .settings import NAMES
 
-# %% ../nbs/26_reproduction.ipynb #13d3757d
+# %% ../nbs/26_reproduction.ipynb #4fbc4a88
 def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:
     class ThisPython(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:
@@ -36,6 +36,7 @@ def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:
             self.kernel_spec.env = {
                 "PYTHONPATH": os.pathsep.join(paths),
                 "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+                "PYTHONWARNINGS": "ignore:IProgress not found",  # tqdm's wish for widgets, which we do not use
             }
 
     return ThisPython

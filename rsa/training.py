@@ -49,7 +49,7 @@ def read_source(
         )
     return grid, examples
 
-# %% ../nbs/21_training.ipynb #9d59f427
+# %% ../nbs/21_training.ipynb #8d455c7b
 def train(
     source: Scans,
     out: Location,
@@ -84,7 +84,7 @@ def train(
         Any settings, such as `segmenter_steps=1000`.
     """
     methods = [method] if isinstance(method, str) else list(method) or [DEFAULT_METHOD]
-    parts = sorted({part for name in methods for part in find_method(name).parts})
+    parts = sorted({part for name in methods for part in find_method(name).parts}, key=list(PARTS).index)
     refuse_experiment_settings(changes)
     profile = profile or default_profile()
     settings, folder = load_settings(profile, **changes), output_folder(out)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Setting', 'ablate', 'plot_ablation']
 
-# %% ../../nbs/paper/56_ablation.ipynb #531a9748
+# %% ../../nbs/paper/56_ablation.ipynb #340b5a5b
 import math
+import re
 from statistics import fmean
 from typing import Literal
 
@@ -80,12 +81,13 @@ def ablate(experiment: Experiment, setting: Setting) -> Table:
         rows,
     )
 
-# %% ../../nbs/paper/56_ablation.ipynb #9d72079f
+# %% ../../nbs/paper/56_ablation.ipynb #b3a87a13
 def plot_ablation(table: Table) -> None:
     """Draw an ablation table in a new pyplot figure, with a panel for each measure."""
     setting, columns = table.columns[0], {each.key: each for each in table.columns}
     keys = [key for key in ("quality", "quantity", "dice", "assd") if key in columns]
-    figure, panels = plt.subplots(1, len(keys), figsize=(2.5 * len(keys), 2.9), layout="constrained", dpi=90)
+    figure, panels = plt.subplots(1, len(keys), figsize=(2.6 * len(keys), 2.9), layout="constrained", dpi=90)
+    symbol = re.sub(r"_(\w+)", r"_{\1}", f"${setting.heading}$")
     ticks = [str(row[setting.key]) for row in table.rows]
     for panel, key in zip(panels, keys, strict=True):
         ours, theirs = (
@@ -97,9 +99,16 @@ def plot_ablation(table: Table) -> None:
         )
         if f"paper_{key}" in columns:
             label = columns["paper_dice"].heading.replace("Paper's Dice", "the paper")
-            panel.plot(ticks, [each.mean for each in theirs], "s--", color="grey", markersize=4, label=label)
+            beside = panel.twinx() if key == "quantity" else panel
+            beside.plot(ticks, [each.mean for each in theirs], "s--", color="grey", markersize=4, label=label)
+            if beside is not panel:
+                beside.set_ylim(bottom=0)
+                beside.tick_params(axis="y", colors="grey")
+                beside.spines[["top", "right"]].set_color("none")
         panel.set(
-            xlabel=setting.heading, title=columns[key].heading, ylim=(0, 100 if key in ("quality", "dice") else None)
+            xlabel=symbol,
+            title=columns[key].heading,
+            ylim=(0, 100 if key in ("quality", "dice") else 1.05 * panel.get_ylim()[1]),
         )
         panel.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{table.title}, on {table.data}", parse_math=False)

@@ -148,6 +148,16 @@ def test_a_method_of_one_function_gets_a_row(opened, monkeypatch):
     assert table.rows[-1]["method"] == "mine" and table.rows[-1]["assd"].mean == table.rows[0]["assd"].mean
 
 
+def test_a_method_that_changes_its_models_in_place_spoils_no_other_row(opened, monkeypatch):
+    def careless(models, target, run):
+        torch.nn.init.constant_(models["segmenter"].head.bias, 50)
+        return Adapted(models)
+
+    monkeypatch.setitem(METHODS, "careless", Method(careless))
+    after, alone = (compare(opened(), names).csv().splitlines() for names in (["careless", "bn"], ["bn"]))
+    assert after[-2:] == alone[-2:]
+
+
 def test_figures_are_numpys_mean_and_sample_deviation():
     values = [3.5, 80, 41]
     assert over_seeds(values)[:2] == pytest.approx((np.mean(values), np.std(values, ddof=1)))

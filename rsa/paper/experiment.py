@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Experiment', 'open_experiment']
 
-# %% ../../nbs/paper/52_experiment.ipynb #184b087d
+# %% ../../nbs/paper/52_experiment.ipynb #0f2b90fc
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -26,7 +27,7 @@ from .study import Study, open_study, phantom_folder, score_cohort
 from ..settings import Settings, default_profile, load_settings, override
 from ..store import Store, call_fingerprint
 
-# %% ../../nbs/paper/52_experiment.ipynb #44607bf8
+# %% ../../nbs/paper/52_experiment.ipynb #bfd01d02
 @dataclass(frozen=True, repr=False)
 class Experiment:
     """What the tables and figures are made from. See `open_experiment`."""
@@ -56,7 +57,7 @@ class Experiment:
     def predictions(self, name: str, run: Run) -> Sequence[Tensor]:
         """A method's probabilities for the scored slices."""
         method, study = find_method(name), self.study
-        models = self.models(method.parts, run.seed)
+        models = deepcopy(self.models(method.parts, run.seed))  # whatever it does to them, the next row is safe
         try:
             adapted = method.adapt(models, (study.scored if run.mode == "batch" else study.target).slices, run)
         except NothingAccepted:

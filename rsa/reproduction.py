@@ -25,7 +25,7 @@ from .paper.claims import TESTS
 from .paper.experiment import open_experiment
 from .settings import NAMES
 
-# %% ../nbs/26_reproduction.ipynb #4fbc4a88
+# %% ../nbs/26_reproduction.ipynb #4800fbda
 def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:
     class ThisPython(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:
@@ -53,7 +53,7 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, object])
                 "progress_bar": False,
                 "stderr_file": sys.stderr,
             }
-            execute_notebook(*paths, dict(parameters), kernel_name="python3", **options)
+            execute_notebook(*paths, dict(parameters), kernel_name="python3", shutdown_kernel="immediate", **options)
     except PapermillExecutionError as error:
         cause = error.evalue if error.ename == RSAError.__name__ else f"{error.ename}: {error.evalue}"
         raise RSAError(f"{source.stem} failed: {cause} (see {executed})") from error

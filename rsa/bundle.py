@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['made_with', 'Manifest', 'Bundle', 'finished', 'write_bundle']
 
-# %% ../nbs/36_bundle.ipynb #fb2e6d2d
+# %% ../nbs/36_bundle.ipynb #26079964
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from .device import device, precision
 from .files import Location, publish, staging
 from .messages import RSAError
 from .settings import Settings
-from .store import LIBRARIES, Tensors, save_tensors
+from .store import LIBRARIES, Tensors, serialise
 
 # %% ../nbs/36_bundle.ipynb #0a666ae0
 def made_with() -> dict[str, str]:
@@ -84,7 +84,7 @@ class Bundle:
         state = f"adapted by {manifest.method}, {manifest.mode}" if manifest.mode else "source"
         return f"Bundle({self.folder.name}: {state}; {manifest.profile} profile; {', '.join(manifest.parts)})"
 
-# %% ../nbs/36_bundle.ipynb #9909a70e
+# %% ../nbs/36_bundle.ipynb #65d0d2b4
 def finished(folder: Path, run: str, overwrite: bool) -> Bundle | None:
     """The bundle in `folder` if `run` made it, None if the folder may be written, and otherwise an error."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
@@ -113,7 +113,7 @@ def write_bundle(folder: Path, manifest: Manifest, parts: Mapping[str, Tensors],
         draft.mkdir()
         checksums = {}
         for part, tensors in parts.items():
-            save_tensors(tensors, path := draft / f"{part}.safetensors")
+            (path := draft / f"{part}.safetensors").write_bytes(serialise(tensors))
             checksums[part] = _checksum(path)
         text = manifest.model_copy(update={"parts": checksums}).model_dump_json(indent=2)
         (draft / "manifest.json").write_text(text + "\n", encoding="utf-8")

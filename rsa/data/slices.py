@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIELD_LIMITS_MM', 'Grid', 'choose_grid', 'has_placeholder_geometry', 'pixel_size', 'image_slices', 'label_slices',
-           'Slice', 'Example', 'to_slices', 'slice_all', 'to_examples', 'to_mask']
+           'Slice', 'Example', 'to_slices', 'slice_all', 'with_truth', 'to_examples', 'to_mask']
 
 # %% ../../nbs/data/12_slices.ipynb #6470d821
 import math
@@ -85,7 +85,7 @@ def label_slices(marked: Array, shape: tuple[int, int]) -> Tensors:
     """An axial mask, resampled to (slice, 1, *shape)."""
     return {"labels": _resample(marked, shape) >= 0.5}
 
-# %% ../../nbs/data/12_slices.ipynb #0788a55a
+# %% ../../nbs/data/12_slices.ipynb #85d6c42a
 class Slice(NamedTuple):
     """An unlabelled (1, rows, columns) image, where it came from, and its (thickness, height, width) in mm."""
 
@@ -124,11 +124,16 @@ def slice_all(
         say(f"Slices with placeholder geometry ({guessed}) were fitted to the source's field of view; see --spacing.")
 
 
+def with_truth(slices: Sequence[Slice], label: Scan, store: Store) -> list[Example]:
+    """All the slices of one scan, each with its part of the scan's label."""
+    _, rows, columns = slices[0].image.shape
+    labels = store(label_slices, tumour(label), (rows, columns))["labels"]
+    return [Example(each.image, marked) for each, marked in zip(slices, labels, strict=True)]
+
+
 def to_examples(scan: Scan, label: Scan, grid: Grid, spacing: float | None, store: Store) -> list[Example]:
     """The slices of a labelled scan."""
-    images = [each.image for each in to_slices(scan, grid, spacing, store)]
-    labels = store(label_slices, tumour(label), (images[0].shape[1], images[0].shape[2]))["labels"]
-    return [Example(*pair) for pair in zip(images, labels, strict=True)]
+    return with_truth(to_slices(scan, grid, spacing, store), label, store)
 
 # %% ../../nbs/data/12_slices.ipynb #92db7a92
 def to_mask(probabilities: Tensor, scan: Scan) -> Scan:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['selected', 'Sliced', 'Study', 'is_vs_seg', 'open_study', 'phantom_folder', 'score_cohort']
 
-# %% ../../nbs/paper/50_study.ipynb #e9262131
+# %% ../../nbs/paper/50_study.ipynb #600a317d
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from torch import Tensor
 from ..data.cohort import Cohort, open_cohort, with_labels
 from ..data.phantom import make_phantom
 from ..data.scans import Scan, axial, axial_spacing, tumour
-from ..data.slices import Example, Grid, Slice, slice_all, to_examples, to_mask
+from ..data.slices import Example, Grid, Slice, slice_all, to_mask, with_truth
 from ..files import publish, staging
 from ..messages import RSAError, progress
 from ..metrics import Summary, score, slice_scores, summarise
@@ -28,7 +28,7 @@ from ..settings import ProtocolSettings, Settings
 from ..store import Store, call_fingerprint
 from ..training import read_source
 
-# %% ../../nbs/paper/50_study.ipynb #a1f5ff76
+# %% ../../nbs/paper/50_study.ipynb #d27f8600
 def selected(label: Scan, protocol: ProtocolSettings) -> list[int]:
     """The positions of the axial slices that the protocol uses."""
     areas = tumour(label).sum((1, 2))
@@ -60,7 +60,7 @@ def _sliced(folder: Path, grid: Grid, protocol: ProtocolSettings, store: Store, 
         (scan for scan, _ in progress(with_labels(images, labels), "read", len(images))), grid, None, store
     ):
         label = labels[scan.case]
-        positions, truths = selected(label, protocol), to_examples(scan, label, grid, None, store)
+        positions, truths = selected(label, protocol), with_truth(stack, label, store)
         slices += [stack[position] for position in positions]
         examples += [truths[position] for position in positions]
     if need_labels and not any(example.label.any() for example in examples):

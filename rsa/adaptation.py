@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #0f6b5f9d
+# %% ../nbs/22_adaptation.ipynb #882ae7d4
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -24,11 +24,22 @@ from .device import device, precision, weights
 from .files import Location, output_folder
 from .messages import RSAError, progress, say
 from .methods import find_method, load_grid, load_models
+from .report import check_report_folder, has_report, write_report
 from .settings import NAMES, Settings, override, refuse_experiment_settings
 from .store import Store, call_fingerprint, can_fingerprint
 
-# %% ../nbs/22_adaptation.ipynb #54a4cea2
-_FIXED = ("grid", "source_augment", "source_edges", "denoiser", "ddpm", "controlnet", "segmenter", "fisher")
+# %% ../nbs/22_adaptation.ipynb #5d83236b
+_FIXED: tuple[str, ...] = (
+    "grid",
+    "source_augment",
+    "source_edges",
+    "denoiser",
+    "ddpm",
+    "controlnet",
+    "segmenter",
+    "fisher",
+)
+_FIXED += ("slab", "plus_augment", "contrast", "generalist", "painter")
 
 
 def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) -> Settings:
@@ -56,7 +67,7 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
         yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
 
-# %% ../nbs/22_adaptation.ipynb #f1bba974
+# %% ../nbs/22_adaptation.ipynb #b55d7217
 def adapt(
     bundle: Location,
     target: Scans,
@@ -79,7 +90,7 @@ def adapt(
     target
         A folder of images, or scans in memory.
     out
-        The adapted bundle's folder.
+        The adapted bundle's folder. RSA+ also writes a report, which shows patients, to `<out>-report`.
     method
         By default, the one that the bundle was trained for.
     mode
@@ -91,7 +102,7 @@ def adapt(
     overwrite
         Whether to replace the results of a different run.
     **changes
-        Any settings of adaptation, such as `select_t_r=0.5`.
+        Any settings of adaptation, such as `student_steps=800`.
     """
     if mode not in get_args(Mode):
         raise RSAError(f"unknown mode {mode!r}; choose from {', '.join(get_args(Mode))}")
@@ -109,10 +120,12 @@ def adapt(
     # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
     edition = None if can_fingerprint(find_method(method).adapt) else uuid4().hex
     name = call_fingerprint("rsa.adaptation.adapt", models, slices, grid, method, edition, mode, settings, seed)
-    done = finished(folder, name, overwrite)
-    if done and not masks_folder:
+    done, reviews = finished(folder, name, overwrite), find_method(method).reviews
+    if done and not masks_folder and (not reviews or has_report(folder, name)):
         say("This adaptation is already finished.")
         return done
+    if reviews:
+        check_report_folder(folder, name, overwrite)
     if masks_folder and not (done or overwrite) and (taken := existing_files(masks_folder, cohort)):
         raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")
     say(
@@ -120,13 +133,17 @@ def adapt(
     )
     adapted = find_method(method).adapt(models, slices, Run(settings, seed, grid.window, store, mode))
 
-    kept = source.manifest.model_dump(include={"profile", "grid"})
-    manifest = Manifest(
-        run=name, method=method, mode=mode, seed=seed, settings=settings, report=dict(adapted.report), **kept
+    kept, review = (
+        source.manifest.model_dump(include={"profile", "grid"}),
+        adapted.review() if reviews and adapted.review else None,
     )
+    counts = dict(adapted.report) | ({"warnings": len(review.warnings)} if review else {})
+    manifest = Manifest(run=name, method=method, mode=mode, seed=seed, settings=settings, report=counts, **kept)
     result = write_bundle(folder, manifest, {part: weights(model) for part, model in adapted.models.items()}, overwrite)
     if masks_folder:
         if adapted.online is None:
             raise RSAError(f"{method} makes no predictions on the way; use `rsa segment` with {folder}")
         write_cohort(_online_masks(cohort, slices, adapted.online), masks_folder, overwrite)
+    if review:
+        write_report(folder, name, review)
     return result

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import rsa
 
-# %% ../nbs/28_cli.ipynb #a2ea52fb
+# %% ../nbs/28_cli.ipynb #01f78ec0
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -63,7 +63,8 @@ def parser() -> ArgumentParser:
         return each
 
     images, tuning = "a folder of NIfTI images, or a cohort with images/", "seed set spacing overwrite"
-    methods = "rsa, tent, eata, sar, cotta, fsm, bn, source-only, tent-balanced, eata-balanced, sar-balanced"
+    methods = "rsa-plus, rsa, tent, eata, sar, cotta, fsm, bn, source-only, source-only-plus, "
+    methods += "tent-balanced, eata-balanced, sar-balanced"
     train = command(
         "train",
         "train on labelled source scans",
@@ -76,7 +77,7 @@ def parser() -> ArgumentParser:
         metavar="M",
         nargs="+",
         action="extend",
-        help=f"the methods to train for, of {methods} (default: rsa)",
+        help=f"the methods to train for, of {methods} (default: rsa-plus)",
     )
     adapt = command(
         "adapt", "adapt a bundle to unlabelled scans", "BUNDLE2", tuning, bundle="made by train", target=images
@@ -108,7 +109,7 @@ def parser() -> ArgumentParser:
     )
     reproduce.add_argument("--out", metavar="DIR", help="the folder to write (default: results)")
     reproduce.add_argument("--seeds", metavar="N", type=int, help="how many seeds to run (default: 1)")
-    notebooks = "table1 to table4, figure1, figure2, claims or sweep (default: all but sweep)"
+    notebooks = "table1 to table4, figure1, figure2, claims, sweep or plus (default: all but the last two)"
     reproduce.add_argument("--only", metavar="NAME", nargs="+", action="extend", help=notebooks)
     return top
 

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Lesson', 'lesson']
 
-# %% ../nbs/27_lessons.ipynb #70d05428
+# %% ../nbs/27_lessons.ipynb #9461d2cf
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from torch import Tensor, nn
 
 import rsa
@@ -19,9 +20,10 @@ from .bundle import Bundle
 from .contract import Mode, Models, Run
 from .data.cohort import open_cohort, with_labels
 from .data.phantom import patient
+from .data.slabs import by_scan
 from .data.slices import Slice, to_examples, to_slices
 from .evidential import predict
-from .methods import METHODS, load_grid, load_models
+from .methods import DEFAULT_METHOD, METHODS, load_grid, load_models
 from .metrics import dice
 from .paper.experiment import Experiment, open_experiment
 from .paper.study import phantom_folder
@@ -30,7 +32,7 @@ from .settings import load_settings, override
 from .store import Store
 from .training import train
 
-# %% ../nbs/27_lessons.ipynb #ab90a3bd
+# %% ../nbs/27_lessons.ipynb #ba2c990a
 @dataclass(frozen=True)
 class Lesson:
     """A phantom study, and the source models trained on it."""
@@ -58,6 +60,13 @@ class Lesson:
         chosen = sorted(largest.values())[:count]
         return [slices[i] for i in chosen], [labels[i] for i in chosen]
 
+    def scans(self, cohort: str) -> list[tuple[list[Slice], Tensor, int]]:
+        """Each patient's slices, their true mask as one tensor, and the index of the slice with the most tumour."""
+        slices, labels = self.slices(cohort)
+        scans = by_scan(slices)
+        truths = torch.cat(labels).split([len(scan) for scan in scans])
+        return [(scan, truth, int(truth.sum((1, 2)).argmax())) for scan, truth in zip(scans, truths, strict=True)]
+
     def changed(self, mode: Mode = "centralized", **changes: object) -> Run:
         """The lesson's run in another mode or with other settings."""
         return replace(self.run, mode=mode, settings=override(self.run.settings, changes))
@@ -83,7 +92,7 @@ def lesson() -> Lesson:
     folder = Path(rsa.__file__).parents[1] / ("data/smoke" if profile == "smoke" else "data")
     out = folder / "lesson-source"
     study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
-    bundle = train(study / "source", out, method=["rsa", *METHODS], profile=profile, overwrite=True)
+    bundle = train(study / "source", out, method=[DEFAULT_METHOD, *METHODS], profile=profile, overwrite=True)
     manifest = bundle.manifest
     run = Run(manifest.settings, manifest.seed, load_grid(bundle).window, Store.beside(bundle.folder))
     return Lesson(folder, study, bundle, load_models(bundle, manifest.parts), run)

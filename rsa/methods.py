@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['PARTS', 'METHODS', 'DEFAULT_METHOD', 'Part', 'assemble', 'load_grid', 'load_models', 'find_method']
 
-# %% ../nbs/20_methods.ipynb #ccfba367
-from collections.abc import Callable, Iterable, Sequence
+# %% ../nbs/20_methods.ipynb #8adb4149
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,43 +23,64 @@ from .baselines.tent import adapt_tent, adapt_tent_balanced
 from .bundle import Bundle
 from .contract import Method, Models, Run, leave_alone
 from .controlnet import Translator, train_controlnet
-from .data.slices import Example, Grid
+from .data.slices import Grid, Labelled
 from .device import place, seeded
 from .diffusion import train_ddpm
 from .evidential import EvidentialUNet, train_segmenter
 from .finetune import adapt_rsa
 from .messages import RSAError
+from .plus.generalist import Generalist, train_generalist
+from .plus.method import adapt_plus, leave_generalist, plus_rule
+from .plus.painter import Painter, train_painter
 from .settings import Settings
 from .store import Tensors
 
-# %% ../nbs/20_methods.ipynb #1d6377b6
+# %% ../nbs/20_methods.ipynb #e121ec54
 @dataclass(frozen=True)
 class Part:
     """A model that comes from the source side."""
 
     build: Callable[[Settings], nn.Module]
-    train: Callable[[Sequence[Example], Run], Tensors]
+    train: Callable[[Labelled, Run], Tensors]
     shared: bool = False  # too costly to train again for each seed of an experiment
 
 
-def _segmenter(examples: Sequence[Example], run: Run) -> Tensors:
+def _segmenter(source: Labelled, run: Run) -> Tensors:
     settings = run.settings
     return run.stage(
-        train_segmenter, examples, run.window, settings.source_augment, settings.loss, settings.segmenter, run.seed
+        train_segmenter,
+        source.examples,
+        run.window,
+        settings.source_augment,
+        settings.loss,
+        settings.segmenter,
+        run.seed,
     )
 
 
-def _translator(examples: Sequence[Example], run: Run) -> Tensors:
-    settings, data = run.settings, (examples, run.window, run.settings.source_augment)
+def _translator(source: Labelled, run: Run) -> Tensors:
+    settings, data = run.settings, (source.examples, run.window, run.settings.source_augment)
     ddpm = run.stage(train_ddpm, *data, settings.denoiser, settings.ddpm, run.seed)
     return run.stage(
         train_controlnet, ddpm, *data, settings.source_edges, settings.denoiser, settings.controlnet, run.seed
     )
 
 
-def _fisher(examples: Sequence[Example], run: Run) -> Tensors:
-    segmenter = assemble("segmenter", run.settings, _segmenter(examples, run))
-    return run.stage(measure_fisher, segmenter, examples, run.settings.fisher, run.seed)
+def _fisher(source: Labelled, run: Run) -> Tensors:
+    segmenter = assemble("segmenter", run.settings, _segmenter(source, run))
+    return run.stage(measure_fisher, segmenter, source.examples, run.settings.fisher, run.seed)
+
+
+def _generalist(source: Labelled, run: Run) -> Tensors:
+    settings, labels = run.settings, [each.label for each in source.examples]
+    how = (run.window, settings.slab, settings.plus_augment, settings.contrast, settings.loss, settings.generalist)
+    return run.stage(train_generalist, source.slices, labels, *how, run.seed)
+
+
+def _painter(source: Labelled, run: Run) -> Tensors:
+    settings, labels = run.settings, [each.label for each in source.examples]
+    how = (run.window, settings.slab, settings.plus_augment, settings.contrast, settings.painter)
+    return run.stage(train_painter, source.slices, labels, *how, run.seed)
 
 
 PARTS = {
@@ -68,6 +89,8 @@ PARTS = {
         lambda settings: Translator(settings.denoiser, settings.controlnet.edge_widths), _translator, shared=True
     ),
     "fisher": Part(lambda settings: Fisher(EvidentialUNet(settings.segmenter.widths)), _fisher),
+    "generalist": Part(lambda settings: Generalist(settings.generalist.widths), _generalist),
+    "painter": Part(lambda settings: Painter(settings.painter.widths), _painter),
 }
 
 
@@ -99,8 +122,9 @@ def load_models(bundle: Bundle, parts: Iterable[str]) -> Models:
             ) from error
     return models
 
-# %% ../nbs/20_methods.ipynb #edae73f3
+# %% ../nbs/20_methods.ipynb #d1cac773
 _entropy = partial(Method, online="before", strategy="Entropy minimisation")
+_plus = partial(Method, predict=plus_rule, unadapted="source-only-plus")
 METHODS = {
     "source-only": Method(leave_alone, title="Source-only", strategy="No adaptation"),
     "bn": Method(adapt_statistics, online="before", title="Batch-norm statistics", strategy="No learning"),
@@ -113,8 +137,17 @@ METHODS = {
     "cotta": Method(adapt_cotta, online="before", title="CoTTA", strategy="Pseudo-labelling"),
     "fsm": Method(adapt_fsm, title="FSM", strategy="Source approximation"),
     "rsa": Method(adapt_rsa, ("segmenter", "translator"), online="after", title="RSA", strategy="Source approximation"),
+    "source-only-plus": _plus(leave_generalist, ("generalist",), title="RSA+ source-only", strategy="No adaptation"),
+    "rsa-plus": _plus(
+        adapt_plus,
+        ("segmenter", "generalist", "painter"),
+        online="after",
+        reviews=True,
+        title="RSA+",
+        strategy="Source approximation",
+    ),
 }
-DEFAULT_METHOD = "rsa"
+DEFAULT_METHOD = "rsa-plus"
 
 
 def find_method(name: str) -> Method:

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['segment']
 
-# %% ../nbs/23_prediction.ipynb #8d8de0fd
+# %% ../nbs/23_prediction.ipynb #ff57fc00
 from collections.abc import Iterator
 
 import torch
 
 from .bundle import Bundle
-from .contract import segmenter_probabilities
 from .data.cohort import Cohort, Scans, open_cohort, require_apart, write_cohort
 from .data.scans import Scan
 from .data.slices import slice_all, to_mask
@@ -19,13 +18,13 @@ from .files import Location, output_folder
 from .messages import progress
 from .methods import find_method, load_grid, load_models
 
-# %% ../nbs/23_prediction.ipynb #4a43703a
+# %% ../nbs/23_prediction.ipynb #45dfe6e2
 def _masks(bundle: Bundle, cohort: Cohort, spacing: float | None) -> Iterator[Scan]:
     manifest = bundle.manifest
-    rule = find_method(manifest.method).predict if manifest.mode else segmenter_probabilities
-    models, grid = load_models(bundle, manifest.parts if manifest.mode else ["segmenter"]), load_grid(bundle)
+    method = find_method(manifest.method if manifest.mode else find_method(manifest.method).unadapted)
+    models, grid = load_models(bundle, manifest.parts if manifest.mode else method.parts), load_grid(bundle)
     for scan, slices in slice_all(progress(cohort.values(), "segment"), grid, spacing):
-        yield to_mask(torch.stack(rule(models, slices)), scan)
+        yield to_mask(torch.stack(method.predict(models, slices, manifest.settings)), scan)
 
 
 def segment(

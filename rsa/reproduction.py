@@ -62,9 +62,9 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, object])
             f"{source.stem} failed: its Python process died, perhaps for lack of memory (see {executed})"
         ) from error
 
-# %% ../nbs/26_reproduction.ipynb #4e6fa32f
-NOTEBOOKS = ("figure1", "table1", "figure2", "table2", "table3", "table4", "sweep", "claims")
-ON_REQUEST = ("sweep",)
+# %% ../nbs/26_reproduction.ipynb #3211ff43
+NOTEBOOKS = ("figure1", "table1", "figure2", "table2", "table3", "table4", "sweep", "plus", "claims")
+ON_REQUEST = ("sweep", "plus")
 
 
 def reproduce(
@@ -90,7 +90,7 @@ def reproduce(
     seeds
         How many seeds to run, counting from 0.
     only
-        One or more of `NOTEBOOKS`. By default, all but `sweep`.
+        One or more of `NOTEBOOKS`. By default, all but `sweep` and `plus`.
     overwrite
         Whether to replace the results of a different run.
     **changes

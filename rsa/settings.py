@@ -8,8 +8,10 @@ __all__ = ['Share', 'Factor', 'Numbers', 'SomeNumbers', 'SomeShares', 'SomeSizes
            'TrainingSettings', 'SourceEdgeSettings', 'TargetEdgeSettings', 'DenoiserSettings',
            'DiffusionTrainingSettings', 'ControlNetSettings', 'SamplerSettings', 'SegmenterSettings', 'LossSettings',
            'SelectSettings', 'BatchModeSettings', 'LearnerSettings', 'EataSettings', 'FisherSettings', 'SarSettings',
-           'CottaSettings', 'InversionSettings', 'FsmSettings', 'ProtocolSettings', 'AblationSettings', 'SweepSettings',
-           'Settings', 'require_known', 'refuse_experiment_settings', 'override', 'default_profile', 'load_settings']
+           'CottaSettings', 'InversionSettings', 'FsmSettings', 'SlabSettings', 'ContrastSettings',
+           'GeneralistSettings', 'PainterSettings', 'VoteSettings', 'OutlineSettings', 'GateSettings',
+           'StudentSettings', 'ReviewSettings', 'ProtocolSettings', 'AblationSettings', 'SweepSettings', 'Settings',
+           'require_known', 'refuse_experiment_settings', 'override', 'default_profile', 'load_settings']
 
 # %% ../nbs/31_settings.ipynb #434cedb7
 import math
@@ -214,7 +216,71 @@ class FsmSettings(TrainingSettings):
     compactness_cap: PositiveFloat
     empty_weight: NonNegativeFloat
 
-# %% ../nbs/31_settings.ipynb #816ed7bb
+# %% ../nbs/31_settings.ipynb #3b1cc65d
+class SlabSettings(Group):
+    reach_mm: NonNegativeFloat
+    alone: Share
+
+
+class ContrastSettings(Group):
+    remapped: Share
+    knots: Annotated[int, Field(ge=2)]
+    mixing: Share
+    restyled: Share
+    faint: Share
+
+
+class GeneralistSettings(TrainingSettings):
+    widths: SomeNumbers
+
+
+class PainterSettings(DiffusionTrainingSettings):
+    widths: SomeNumbers
+    fewest_edges: Share
+    most_edges: Share
+    edge_blur: PositiveFloat
+    tumour_weight: PositiveFloat
+
+# %% ../nbs/31_settings.ipynb #4274aabc
+class VoteSettings(Group):
+    edge_shares: Annotated[SomeShares, Field(min_length=2)]
+    steps: Annotated[int, Field(ge=1, le=1000)]
+    painter_weight: Share
+    cut: Annotated[float, Field(gt=0, lt=1)]
+
+
+class OutlineSettings(Group):
+    smooth_mm: Annotated[float, Field(ge=0, le=20)]
+    core: Share
+    least_mm: PositiveFloat
+    floor: Share
+    second: Share
+    cut: Annotated[float, Field(gt=0, lt=1)]
+    ring_mm: PositiveFloat
+    appearance: Annotated[float, Field(ge=0, le=5)]
+    flow_mm: Annotated[float, Field(ge=0, le=20)]
+    flow_contrast: PositiveFloat
+
+
+class GateSettings(Group):
+    share: Share
+    scans: PositiveInt
+
+
+class StudentSettings(TrainingSettings):
+    tumour_share: Share
+    scan_steps: PositiveInt
+
+
+class ReviewSettings(Group):
+    fewest_scans: NonNegativeInt
+    fewest_slices: NonNegativeInt
+    least_voters: Share
+    least_student: Share
+    most_marked: Share
+    pictures: PositiveInt
+
+# %% ../nbs/31_settings.ipynb #28445772
 class ProtocolSettings(Group):
     tumour_pixels: NonNegativeInt
     authors_pixel_mm: NonNegativeFloat
@@ -229,12 +295,13 @@ class AblationSettings(Group):
     t_r_values: SomeShares
     t_un_values: SomeShares
     n_values: SomeNumbers
+    retrain: bool
 
 
 class SweepSettings(Group):
     rates: SomeSizes
 
-# %% ../nbs/31_settings.ipynb #3ac78b91
+# %% ../nbs/31_settings.ipynb #b6515615
 class Settings(Group):
     """Every hyper-parameter of a run."""
 
@@ -263,6 +330,16 @@ class Settings(Group):
     cotta: CottaSettings
     inversion: InversionSettings
     fsm: FsmSettings
+    slab: SlabSettings
+    plus_augment: SourceAugmentSettings
+    contrast: ContrastSettings
+    generalist: GeneralistSettings
+    painter: PainterSettings
+    vote: VoteSettings
+    outline: OutlineSettings
+    gate: GateSettings
+    student: StudentSettings
+    review: ReviewSettings
     protocol: ProtocolSettings
     ablation: AblationSettings
     sweep: SweepSettings

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_source', 'train']
 
-# %% ../nbs/21_training.ipynb #7ff9556a
+# %% ../nbs/21_training.ipynb #77cd0bac
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from .bundle import Bundle, Manifest, finished, write_bundle
 from .contract import Run
 from .data.cohort import Cohort, Scans, open_cohort, with_labels
 from .data.scans import axial
-from .data.slices import Example, Grid, choose_grid, pixel_size, to_examples
+from .data.slices import Grid, Labelled, choose_grid, pixel_size, to_slices, with_truth
 from .device import device, precision
 from .files import Location, output_folder
 from .messages import RSAError, progress, say
@@ -22,7 +22,7 @@ from .methods import DEFAULT_METHOD, PARTS, find_method
 from .settings import GridSettings, default_profile, load_settings, refuse_experiment_settings
 from .store import Store, call_fingerprint
 
-# %% ../nbs/21_training.ipynb #dfb88cc6
+# %% ../nbs/21_training.ipynb #ef9c204e
 def _labels_beside(source: Scans) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise RSAError("scans in memory need their labels too: train(scans, labels=...)")
@@ -33,23 +33,22 @@ def _labels_beside(source: Scans) -> Path:
 
 def read_source(
     images: Cohort, labels: Cohort, settings: GridSettings, spacing: float | None, store: Store
-) -> tuple[Grid, list[Example]]:
+) -> tuple[Grid, Labelled]:
     """The grid that suits a labelled cohort, and all its slices on that grid."""
     pairs = progress(with_labels(images, labels), "check", len(images))
     shapes, pixels = zip(*((axial(scan).shape[1:], pixel_size(scan, spacing)) for scan, _ in pairs), strict=True)
     grid = choose_grid(shapes, pixels, settings)
-    examples = [
-        each
-        for case in progress(images, "read")
-        for each in to_examples(images[case], labels[case], grid, spacing, store)
-    ]
-    if not any(example.label.any() for example in examples):
+    source = Labelled([], [])
+    for case in progress(images, "read"):
+        source.slices.extend(slices := to_slices(images[case], grid, spacing, store))
+        source.examples.extend(with_truth(slices, labels[case], store))
+    if not any(example.label.any() for example in source.examples):
         raise RSAError(
             f"no source label marks a tumour that shows at {grid.pixel_mm:.2g} mm, so there is nothing to learn"
         )
-    return grid, examples
+    return grid, source
 
-# %% ../nbs/21_training.ipynb #8d455c7b
+# %% ../nbs/21_training.ipynb #08f91b5b
 def train(
     source: Scans,
     out: Location,
@@ -81,7 +80,7 @@ def train(
     overwrite
         Whether to replace the bundle of a different run.
     **changes
-        Any settings, such as `segmenter_steps=1000`.
+        Any settings, such as `generalist_steps=3000`.
     """
     methods = [method] if isinstance(method, str) else list(method) or [DEFAULT_METHOD]
     parts = sorted({part for name in methods for part in find_method(name).parts}, key=list(PARTS).index)
@@ -90,17 +89,17 @@ def train(
     settings, folder = load_settings(profile, **changes), output_folder(out)
     store, images = Store.beside(folder), open_cohort(source)
     marks = open_cohort(_labels_beside(source) if labels is None else labels, "labels")
-    grid, examples = read_source(images, marks, settings.grid, spacing, store)
+    grid, labelled = read_source(images, marks, settings.grid, spacing, store)
 
-    name = call_fingerprint("rsa.training.train", examples, grid, methods[0], parts, profile, settings, seed)
+    name = call_fingerprint("rsa.training.train", labelled, grid, methods[0], parts, profile, settings, seed)
     if bundle := finished(folder, name, overwrite):
         say("This training is already finished.")
         return bundle
     say(
-        f"Training on {len(examples)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "
+        f"Training on {len(labelled.slices)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "
         f"({profile} profile, {device().type}, {precision()}): {', then '.join(parts)}."
     )
-    trained = {part: PARTS[part].train(examples, Run(settings, seed, grid.window, store)) for part in parts}
+    trained = {part: PARTS[part].train(labelled, Run(settings, seed, grid.window, store)) for part in parts}
     manifest = Manifest(
         run=name, method=methods[0], profile=profile, seed=seed, settings=settings, grid=grid.model_dump()
     )

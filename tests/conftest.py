@@ -14,12 +14,22 @@ def study(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bundle(study, tmp_path_factory):
-    return rsa.train(study / "source", tmp_path_factory.mktemp("runs") / "source", profile="smoke")
+    return rsa.train(study / "source", tmp_path_factory.mktemp("runs") / "source", method="rsa", profile="smoke")
 
 
 @pytest.fixture(scope="session")
 def adapted(study, bundle):
     return rsa.adapt(bundle, study / "target", bundle.folder.with_name("adapted"))
+
+
+@pytest.fixture(scope="session")
+def plus_bundle(study, bundle):
+    return rsa.train(study / "source", bundle.folder.with_name("plus-source"), profile="smoke")
+
+
+@pytest.fixture(scope="session")
+def plus_adapted(study, plus_bundle):
+    return rsa.adapt(plus_bundle, study / "target", plus_bundle.folder.with_name("plus-adapted"))
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from rsa.device import device, generator
 from rsa.methods import METHODS, load_grid, load_models
 from rsa.settings import override
 
-BASELINES = [name for name in METHODS if name not in ("source-only", "rsa")]
+BASELINES = [name for name in METHODS if name not in ("source-only", "rsa", "source-only-plus", "rsa-plus")]
 LEARNERS = [name for name in BASELINES if name not in ("bn", "fsm")]
 
 

@@ -48,7 +48,7 @@ def test_the_papers_protocol_selects_slices_in_every_cohort(study, opened):
     for cohort in ("source", "target", "test"):
         labels = {path.name[:-7]: nib.load(path).get_fdata() for path in sorted((study / cohort / "labels").iterdir())}
         expected[cohort] = [(case, k) for case, y in labels.items() for k in np.flatnonzero(y.sum((0, 1)) > 150)]
-    assert 0 < len(experiment.study.source) == len(expected["source"]) < 56
+    assert 0 < len(experiment.study.source.slices) == len(expected["source"]) < 56
     assert [each[1:3] for each in experiment.study.target.slices] == expected["target"]
     assert [each[1:3] for each in experiment.study.scored.slices] == expected["test"]
     table = compare(experiment, ["bn"])

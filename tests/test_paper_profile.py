@@ -76,7 +76,7 @@ def test_on_a_gpu_the_papers_losses_fall(study, tmp_path, monkeypatch):
     for module in ("evidential", "diffusion", "controlnet"):
         monkeypatch.setattr(f"rsa.{module}.fit", lambda *args, **kw: curves.update({kw["label"]: fit(*args, **kw)}))
     # The DDPM is stopped early, so that what the ControlNet has left to learn stands out from the noise.
-    steps = {"segmenter_steps": 100, "ddpm_steps": 40, "controlnet_steps": 200}
+    steps = {"segmenter_steps": 100, "ddpm_steps": 40, "controlnet_steps": 200, "method": "rsa"}
     rsa.train(
         study / "source", tmp_path / "bundle", profile="paper", ddpm_batch_size=4, controlnet_batch_size=4, **steps
     )

@@ -19,13 +19,14 @@ ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LAYERS = [
     "messages settings device replay loop files store bundle",
-    "data.scans data.cohort data.slices data.augment data.phantom",
+    "data.scans data.cohort data.slices data.augment data.phantom data.slabs data.contrast",
     "edges unet diffusion controlnet evidential metrics",
-    "contract approximation finetune",
+    "contract approximation finetune "
+    "plus.generalist plus.painter plus.votes plus.outline plus.student plus.review plus.method",
     "baselines.statistics baselines.tent baselines.eata baselines.sar baselines.cotta baselines.fsm",
-    "methods training adaptation prediction scoring plots",
-    "paper.study paper.record paper.experiment paper.tables paper.published",
-    "paper.comparison paper.ablation paper.sweep paper.claims paper.figures reproduction lessons",
+    "methods training adaptation prediction scoring plots paper.tables report",
+    "paper.study paper.record paper.experiment paper.published",
+    "paper.comparison paper.ablation paper.sweep paper.parts paper.claims paper.figures reproduction lessons",
     "cli",
 ]
 LEVEL = {f"rsa.{name}": level for level, names in enumerate(LAYERS) for name in names.split()}
@@ -90,7 +91,7 @@ def test_every_profile_loads_and_paper_lists_every_setting():
     assert len({load_settings(name) for name in profiles.sections()}) == 4
     assert set(NAMES) - set(profiles["paper"]) == {
         f"{each}_steps" for each in ("ddpm", "controlnet", "segmenter", "finetune", "stream", "fsm")
-    }
+    } | {f"{each}_epochs" for each in ("generalist", "painter", "student")}
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

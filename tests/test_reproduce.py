@@ -53,17 +53,20 @@ def test_one_command_writes_every_table_and_figure(results):
 def test_table1_has_every_row_and_marks_the_papers_figures_as_other_data(results):
     rows = {(row["method"], row["mode"]): row for row in lines(results / "table1.csv")}
     online = {(method.title, "batch") for method in METHODS.values() if method.online}
-    central = {(method.title, "centralized") for name, method in METHODS.items() if name != "source-only"}
-    assert set(rows) == {("Source-only", ""), ("Target-only", ""), *online, *central}
+    central = {(method.title, "centralized") for name, method in METHODS.items() if "source-only" not in name}
+    assert set(rows) == {("Source-only", ""), ("RSA+ source-only", ""), ("Target-only", ""), *online, *central}
     assert (rows["TENT", "batch"]["predicts"], rows["RSA", "batch"]["predicts"]) == ("before", "after")
     assert float(rows["Target-only", ""]["dice"]) > float(rows["Source-only", ""]["dice"]) + 20
     assert rows["RSA", "centralized"]["paper_dice"] == "77.83"
     assert all("Paper's Dice (other data)" in (results / f"table1.{kind}").read_text("utf-8") for kind in ("md", "tex"))
 
 
-def test_a_row_is_what_the_four_verbs_give(results, study, adapted):
-    row = lines(results / "table1.csv")[-1]
-    scores = rsa.evaluate(rsa.segment(adapted, study / "test"), study / "test")
+@pytest.mark.parametrize(
+    ("title", "made"), [("RSA", "adapted"), ("RSA+", "plus_adapted"), ("RSA+ source-only", "plus_bundle")]
+)
+def test_a_row_is_what_the_four_verbs_give(results, study, title, made, request):
+    (row,) = (each for each in lines(results / "table1.csv") if each["method"] == title and each["mode"] != "batch")
+    scores = rsa.evaluate(rsa.segment(request.getfixturevalue(made), study / "test"), study / "test")
     figures = [scores.slice.dice, scores.slice.assd, scores.slice.false_alarms, scores.patient.dice]
     assert [float(row[key]) for key in ("dice", "assd", "false_alarms", "patient_dice")] == pytest.approx(figures, 1e-5)
 
@@ -77,7 +80,7 @@ def test_the_record_has_the_circumstances_and_no_path(results):
 
 
 def test_a_second_run_trains_and_generates_nothing(results, no_training, monkeypatch):
-    for costly in ("approximation.translate", "baselines.fsm.inversion_loss"):
+    for costly in ("approximation.translate", "baselines.fsm.inversion_loss", "plus.votes.paint"):
         monkeypatch.setattr(f"rsa.{costly}", lambda *_: pytest.fail("made again"))
     experiment = open_experiment(None, results, "smoke")
     for table in (compare(experiment), *(ablate(experiment, each) for each in ("t_r", "t_un", "n"))):
@@ -108,6 +111,18 @@ def test_a_study_folder_and_settings_reach_the_notebook(results, study):
     rows = lines(out / "sweep.csv")
     assert {row["data"] for row in rows} == {study.name} and len(rows) == 15 and "dice_at_0.001" in rows[0]
     assert "target cohort" in (out / "sweep.md").read_text("utf-8") and not (out / "claims.md").exists()
+
+
+def test_the_ablation_of_rsa_plus_runs_on_request_and_each_part_acts(results):
+    brief = {"generalist_steps": 60, "painter_steps": 30, "student_steps": 10, "gate_scans": 1, "outline_floor": 0}
+    out = rsa.reproduce(None, results.with_name("parts"), profile="smoke", only="plus", **brief)
+    whole, *rows = lines(out / "parts.csv")
+    assert whole["variant"] == "RSA+" and len(rows) == 9 and "without the translator" in [r["variant"] for r in rows]
+    assert all(
+        (row["dice"], row["assd"], row["false_alarms"]) != (whole["dice"], whole["assd"], whole["false_alarms"])
+        for row in rows
+    )
+    assert lines(out / "agreement.csv")[0]["figure"] == "agreement"
 
 
 def test_a_different_run_needs_overwrite_and_then_leaves_nothing_stale(results, refusal, no_training):

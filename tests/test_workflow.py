@@ -16,7 +16,7 @@ from rsa.data.cohort import open_cohort
 from rsa.data.scans import axial
 from rsa.methods import METHODS
 
-BRIEF = {"profile": "smoke", "segmenter_steps": 2, "ddpm_steps": 2, "controlnet_steps": 2}
+BRIEF = {"method": "rsa", "profile": "smoke", "segmenter_steps": 2, "ddpm_steps": 2, "controlnet_steps": 2}
 
 
 def labels_trained(monkeypatch):
@@ -53,8 +53,10 @@ def test_even_the_smoke_segmenter_learns_the_source_and_fails_on_the_target(stud
     assert source.slice.dice > target.slice.dice + 20
 
 
-def test_adaptation_needs_no_source_and_ignores_labels(study, bundle, adapted, tmp_path):
+@pytest.mark.parametrize(("prefix", "part"), [("", "segmenter"), ("plus_", "generalist")])
+def test_adaptation_needs_no_source_and_ignores_labels(study, prefix, part, tmp_path, request):
     """A new process, a copied bundle, an empty store, and no labels or poisoned ones: the same weights."""
+    bundle, adapted = (request.getfixturevalue(prefix + name) for name in ("bundle", "adapted"))
     shutil.copytree(bundle, tmp_path / "received")
     shutil.copytree(study / "target" / "images", tmp_path / "scans" / "images")
     hidden = study.rename(study.with_name("deleted"))
@@ -67,15 +69,17 @@ def test_adaptation_needs_no_source_and_ignores_labels(study, bundle, adapted, t
     (tmp_path / "scans" / "labels" / "target-00.nii.gz").write_text("not to be read")
     poisoned = rsa.adapt(tmp_path / "received", tmp_path / "scans", tmp_path / "two" / "adapted")
     assert rsa.Bundle.open(tmp_path / "one" / "adapted").manifest == poisoned.manifest == adapted.manifest
-    assert adapted.manifest.parts["segmenter"] != bundle.manifest.parts["segmenter"]
+    assert adapted.manifest.parts[part] != bundle.manifest.parts[part]
 
 
-def test_bundles_hold_only_weights_and_a_manifest_with_no_case_or_path(bundle, adapted):
-    for each, parts in ((bundle, ["segmenter", "translator"]), (adapted, ["segmenter"])):
-        assert sorted(path.name for path in each.folder.iterdir()) == [
-            "manifest.json",
-            *(f"{p}.safetensors" for p in parts),
-        ]
+def test_bundles_hold_only_weights_and_a_manifest_with_no_case_or_path(bundle, adapted, plus_bundle, plus_adapted):
+    for each, parts in (
+        (bundle, ["segmenter", "translator"]),
+        (adapted, ["segmenter"]),
+        (plus_bundle, ["segmenter", "generalist", "painter"]),
+        (plus_adapted, ["generalist"]),
+    ):
+        assert {path.name for path in each.folder.iterdir()} == {"manifest.json", *(f"{p}.safetensors" for p in parts)}
         text = (each.folder / "manifest.json").read_text()
         assert "source-00" not in text and "target-00" not in text and "/" not in text
 
@@ -92,7 +96,9 @@ def test_scans_in_memory_train_the_same_model_and_the_seed_changes_it(study, tmp
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_mask_is_the_same_in_patient_space_however_the_scan_is_stored(study, bundle):
+@pytest.mark.parametrize("made", ["bundle", "plus_bundle"])
+def test_a_mask_is_the_same_in_patient_space_however_the_scan_is_stored(study, made, request):
+    bundle = request.getfixturevalue(made)
     image = nib.load(study / "source" / "images" / "source-00.nii.gz")
     turned = image.as_reoriented(np.array([[2, -1], [0, 1], [1, -1]]))
     framed = nib.Nifti1Image(np.asarray(image.dataobj)[..., None], image.affine)
@@ -102,7 +108,9 @@ def test_a_mask_is_the_same_in_patient_space_however_the_scan_is_stored(study, b
 
 
 @pytest.mark.parametrize("mode", ["centralized", "batch"])
-def test_a_cohort_may_mix_fields_of_view_and_single_slices(study, bundle, tmp_path, mode):
+@pytest.mark.parametrize("made", ["bundle", "plus_bundle"])
+def test_a_cohort_may_mix_fields_of_view_and_single_slices(study, made, tmp_path, mode, request):
+    bundle = request.getfixturevalue(made)
     first, second = open_cohort(study / "target").values()
     padded = rsa.Scan("wide", np.pad(second.voxels, ((9, 30), (0, 41), (0, 0))), second.affine)
     scans = [first, padded, rsa.Scan("flat", second.voxels[..., 14], second.affine)]
@@ -111,7 +119,9 @@ def test_a_cohort_may_mix_fields_of_view_and_single_slices(study, bundle, tmp_pa
     assert result.manifest.report["slices"] == 57 and all(masks[s.case].voxels.shape == s.voxels.shape for s in scans)
 
 
-def test_batch_mode_saves_its_predictions_and_can_be_repeated(study, bundle, tmp_path):
+@pytest.mark.parametrize("made", ["bundle", "plus_bundle"])
+def test_batch_mode_saves_its_predictions_and_can_be_repeated(study, made, tmp_path, request):
+    bundle = request.getfixturevalue(made)
     for _ in range(2):
         result = rsa.adapt(bundle, study / "target", tmp_path / "adapted", mode="batch", masks=tmp_path / "masks")
     assert result.manifest.mode == "batch" and rsa.evaluate(tmp_path / "masks", study / "target").patient.count == 2
@@ -147,7 +157,7 @@ def test_another_threshold_reuses_the_generations(study, bundle, adapted, monkey
 
 def test_a_method_is_one_function(study, tmp_path, monkeypatch):
     monkeypatch.setitem(METHODS, "idle", Method(lambda models, target, run: Adapted(models)))
-    source = rsa.train(study / "source", tmp_path / "source", method="idle", **BRIEF)
+    source = rsa.train(study / "source", tmp_path / "source", **BRIEF | {"method": "idle"})
     result = rsa.adapt(source, study / "target", tmp_path / "adapted")
     assert result.manifest.method == "idle" and result.manifest.parts == source.manifest.parts
     assert list(source.manifest.parts) == ["segmenter"] and len(rsa.segment(result, study / "test")) == 2
@@ -155,9 +165,10 @@ def test_a_method_is_one_function(study, tmp_path, monkeypatch):
         rsa.adapt(source, study / "target", tmp_path / "adapted")
 
 
-def test_real_scans_go_through_all_four_verbs(real_data, tmp_path):
+@pytest.mark.parametrize("method", ["rsa", "rsa-plus"])
+def test_real_scans_go_through_all_four_verbs(real_data, tmp_path, method):
     study = real_data / "vs-mini"
-    source = rsa.train(study / "source", tmp_path / "source", profile="smoke")
+    source = rsa.train(study / "source", tmp_path / "source", method=method, profile="smoke")
     assert rsa.evaluate(rsa.segment(source, study / "source"), study / "source").slice.dice > 30
     result = rsa.adapt(source, study / "target", tmp_path / "adapted")
     scores = rsa.evaluate(rsa.segment(result, study / "target", tmp_path / "masks"), study / "target")

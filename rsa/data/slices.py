@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIELD_LIMITS_MM', 'Grid', 'choose_grid', 'has_placeholder_geometry', 'pixel_size', 'image_slices', 'label_slices',
-           'Slice', 'Example', 'to_slices', 'slice_all', 'with_truth', 'to_examples', 'to_mask']
+           'Slice', 'Example', 'Labelled', 'to_slices', 'slice_all', 'with_truth', 'to_examples', 'to_mask']
 
 # %% ../../nbs/data/12_slices.ipynb #6470d821
 import math
@@ -85,7 +85,7 @@ def label_slices(marked: Array, shape: tuple[int, int]) -> Tensors:
     """An axial mask, resampled to (slice, 1, *shape)."""
     return {"labels": _resample(marked, shape) >= 0.5}
 
-# %% ../../nbs/data/12_slices.ipynb #85d6c42a
+# %% ../../nbs/data/12_slices.ipynb #29522159
 class Slice(NamedTuple):
     """An unlabelled (1, rows, columns) image, where it came from, and its (thickness, height, width) in mm."""
 
@@ -100,6 +100,13 @@ class Example(NamedTuple):
 
     image: Tensor
     label: Tensor
+
+
+class Labelled(NamedTuple):
+    """A labelled cohort: its slices, and the same slices with their truth."""
+
+    slices: list[Slice]
+    examples: list[Example]
 
 
 def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store | None = None) -> list[Slice]:

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['modes', 'compare']
 
-# %% ../../nbs/paper/55_comparison.ipynb #5224d1b2
+# %% ../../nbs/paper/55_comparison.ipynb #a69ba87b
 from collections.abc import Sequence
 
-from ..contract import Method, Mode, leave_alone
+from ..contract import Method, Mode
 from ..methods import METHODS, find_method
 from .experiment import Experiment
 from .published import published_columns, published_method, published_note
 from .tables import SCORE_COLUMNS, Column, Figure, Row, Table, score_cells
 
-# %% ../../nbs/paper/55_comparison.ipynb #f1e8c47b
+# %% ../../nbs/paper/55_comparison.ipynb #b21d9ffb
 def modes(method: Method) -> list[Mode]:
     """The modes that a method has."""
     return ["batch", "centralized"] if method.online else ["centralized"]
@@ -22,7 +22,7 @@ def modes(method: Method) -> list[Mode]:
 
 def _method_row(experiment: Experiment, name: str, mode: Mode) -> Row:
     method = METHODS[name]
-    title, tuning = method.title or name, "" if method.adapt is leave_alone else mode
+    title, tuning = method.title or name, "" if method.unadapted == name else mode
     what = f"{title} ({tuning})" if tuning else title
     scores = [
         experiment.score(what, seed, experiment.predictions(name, experiment.run(seed, mode)))

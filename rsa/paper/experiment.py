@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Experiment', 'open_experiment']
 
-# %% ../../nbs/paper/52_experiment.ipynb #0f2b90fc
+# %% ../../nbs/paper/52_experiment.ipynb #13235130
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..contract import Mode, Models, Run, segmenter_probabilities
-from ..data.slices import Slice, has_placeholder_geometry
+from ..data.slabs import by_scan
+from ..data.slices import Labelled, has_placeholder_geometry
 from ..files import Location, output_folder
 from ..finetune import NothingAccepted
 from ..messages import RSAError, say
@@ -27,7 +27,7 @@ from .study import Study, open_study, phantom_folder, score_cohort
 from ..settings import Settings, default_profile, load_settings, override
 from ..store import Store, call_fingerprint
 
-# %% ../../nbs/paper/52_experiment.ipynb #bfd01d02
+# %% ../../nbs/paper/52_experiment.ipynb #78684eda
 @dataclass(frozen=True, repr=False)
 class Experiment:
     """What the tables and figures are made from. See `open_experiment`."""
@@ -64,17 +64,26 @@ class Experiment:
             self.unadapted.add((name, run.mode, run.seed))
             return segmenter_probabilities(models, study.scored.slices)
         if run.mode == "centralized":
-            return [each for scan in _scans(study.scored.slices) for each in method.predict(adapted.models, scan)]
+            return [
+                each
+                for scan in by_scan(study.scored.slices)
+                for each in method.predict(adapted.models, scan, run.settings)
+            ]
         if adapted.online is None:
             raise RSAError(f"{name} makes no predictions on the way, so it has no batch mode")
         return adapted.online
 
+    def can_supervise(self) -> bool:
+        """Whether the target has labels to train on, and the scored cohort is another."""
+        target = self.study.target
+        return target is not self.study.scored and any(example.label.any() for example in target.examples)
+
     def supervised(self, seed: int) -> Sequence[Tensor] | None:
         """Target-only: the same from a segmenter trained on the target's labels. None if that would be no fair test."""
         target, scored = self.study.target, self.study.scored
-        if target is scored or not any(example.label.any() for example in target.examples):
+        if not self.can_supervise():
             return None
-        state = PARTS["segmenter"].train(target.examples, self.run(seed))
+        state = PARTS["segmenter"].train(Labelled(target.slices, target.examples), self.run(seed))
         return segmenter_probabilities({"segmenter": assemble("segmenter", self.settings, state)}, scored.slices)
 
     def score(self, what: str, seed: int, probabilities: Sequence[Tensor]) -> dict[str, Summary]:
@@ -82,6 +91,10 @@ class Experiment:
         scores = score_cohort(self.study.scored, probabilities, self.settings.protocol)
         say(f"{what}, seed {seed}: slice Dice {scores['slice'].dice:.1f} on {self.study.name}")
         return scores
+
+    def changed(self, **changes: object) -> "Experiment":
+        """The same experiment with other settings, which may be those of the source models."""
+        return replace(self, settings=override(self.settings, changes), _models={})
 
     def on_target(self) -> "Experiment":
         """The same experiment scored on the target cohort, for choices that the test cohort must have no part in."""
@@ -107,11 +120,7 @@ class Experiment:
         seeds = f"mean ± standard deviation over seeds 0 to {count - 1}" if count > 1 else "seed 0"
         return f"Data: {study.name}, {cohort} cohort, {slices}; {self.profile} profile; {seeds}."
 
-
-def _scans(slices: Sequence[Slice]) -> list[list[Slice]]:
-    return [list(scan) for _, scan in groupby(slices, key=lambda each: each.case)]
-
-# %% ../../nbs/paper/52_experiment.ipynb #86558529
+# %% ../../nbs/paper/52_experiment.ipynb #b05c2a41
 def open_experiment(
     study: Location | None,
     out: Location,
@@ -134,7 +143,7 @@ def open_experiment(
     run = call_fingerprint("rsa.paper.experiment.Experiment", content, profile, settings, seeds)
     if not holds_run(folder, run):
         counts = {
-            "source": len(opened.source),
+            "source": len(opened.source.slices),
             "target": len(opened.target.slices),
             "scored": len(opened.scored.slices),
         }

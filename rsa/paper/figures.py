@@ -61,7 +61,7 @@ def spread_of_cases(slices: Sequence[Slice], examples: Sequence[Example], count:
     ranked = sorted(largest.values(), key=areas.__getitem__)
     return [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(count, len(ranked)))]
 
-# %% ../../nbs/paper/59_figures.ipynb #a9ecb235
+# %% ../../nbs/paper/59_figures.ipynb #3df53249
 def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -> None:
     """Draw Figure 2 in a new pyplot figure."""
     scored, t_r = experiment.study.scored, experiment.settings.select.t_r
@@ -74,7 +74,7 @@ def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -
         "uncertainty": ([each.doubt for each in journeys], []),
         "pseudo-label": ([each.best.image for each in journeys], [each.best.label for each in journeys]),
     }
-    names = methods or [name for name in METHODS if not name.endswith("-balanced")]
+    names = methods or [name for name in METHODS if not name.endswith(("-balanced", "-only-plus"))]
     results = {METHODS[name].title or name: experiment.predictions(name, experiment.run(seed=0)) for name in names}
     for title, maps in (results | {"Target-only": experiment.supervised(seed=0) or []}).items():
         if maps:
@@ -128,9 +128,9 @@ class _Sheet:
 
 _TRANSLATOR, _SEGMENTER, _GREEN = "#cfe2f3", "#fde3c8", "#2e8b57"
 
-# %% ../../nbs/paper/59_figures.ipynb #a4a40d73
+# %% ../../nbs/paper/59_figures.ipynb #54c976d2
 def _training(sheet: _Sheet, experiment: Experiment) -> None:
-    image, label = max(experiment.study.source, key=lambda each: int(each.label.sum()))
+    image, label = max(experiment.study.source.examples, key=lambda each: int(each.label.sum()))
     sheet.text(0.2, 0.65, "1. At the source: train two models", ha="left", weight="bold")
     sheet.picture(
         1, 1.4, source_edges(image, label, experiment.settings.source_edges, generator("figure")), "its edges (Eq. 1)"

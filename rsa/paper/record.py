@@ -53,8 +53,8 @@ class Record(BaseModel, frozen=True):
     hardware: dict[str, str | int | None] = Field(default_factory=_hardware)
     settings: Settings
 
-# %% ../../nbs/paper/51_record.ipynb #7bfe86d3
-_RESULT = re.compile(r"(table\d|figure\d|sweep|claims)\.(csv|md|tex|png|pdf|ipynb)|run\.json")
+# %% ../../nbs/paper/51_record.ipynb #49f04461
+_RESULT = re.compile(r"(table\d|figure\d|sweep|claims|parts|agreement)\.(csv|md|tex|png|pdf|ipynb)|run\.json")
 
 
 def holds_run(folder: Path, run: str) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['selected', 'Sliced', 'Study', 'is_vs_seg', 'open_study', 'phantom_folder', 'score_cohort']
 
-# %% ../../nbs/paper/50_study.ipynb #600a317d
+# %% ../../nbs/paper/50_study.ipynb #05db5959
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from torch import Tensor
 from ..data.cohort import Cohort, open_cohort, with_labels
 from ..data.phantom import make_phantom
 from ..data.scans import Scan, axial, axial_spacing, tumour
-from ..data.slices import Example, Grid, Slice, slice_all, to_mask, with_truth
+from ..data.slices import Example, Grid, Labelled, Slice, slice_all, to_mask, with_truth
 from ..files import publish, staging
 from ..messages import RSAError, progress
 from ..metrics import Summary, score, slice_scores, summarise
@@ -69,7 +69,7 @@ def _sliced(folder: Path, grid: Grid, protocol: ProtocolSettings, store: Store, 
         )
     return Sliced(slices, examples, labels)
 
-# %% ../../nbs/paper/50_study.ipynb #01073797
+# %% ../../nbs/paper/50_study.ipynb #69688c99
 @dataclass(frozen=True)
 class Study:
     """A study on the grid. `scored` is `target` itself when there is no test cohort."""
@@ -77,7 +77,7 @@ class Study:
     name: str
     is_vs_seg: bool
     grid: Grid
-    source: list[Example]
+    source: Labelled
     target: Sliced
     scored: Sliced
 
@@ -102,7 +102,7 @@ def open_study(folder: Path, name: str, settings: Settings, store: Store) -> Stu
     grid, source = read_source(cohorts["source"], open_cohort(folder / "source", "labels"), settings.grid, None, store)
     selecting = "to select slices (protocol_tumour_pixels)" if protocol.tumour_pixels else None
     if selecting:
-        source = _sliced(folder / "source", grid, protocol, store, selecting).examples
+        source = Labelled(*_sliced(folder / "source", grid, protocol, store, selecting)[:2])
     target = _sliced(folder / "target", grid, protocol, store, selecting if "test" in cohorts else scoring)
     scored = _sliced(folder / "test", grid, protocol, store, scoring) if "test" in cohorts else target
     return Study(

@@ -106,7 +106,7 @@ def _csv(lines: Iterable[Iterable[str | float]]) -> str:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(cell, line) for line in lines)
     return text.getvalue()
 
-# %% ../../nbs/paper/53_tables.ipynb #6258bc66
+# %% ../../nbs/paper/53_tables.ipynb #a0f45451
 @dataclass(repr=False)
 class Table:
     """Rows of text and figures. A column that no row has is left out, and the (row, key) cells in `best` are bold."""
@@ -148,10 +148,11 @@ class Table:
         opening += [r"\resizebox{\linewidth}{!}{%", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
         return "\n".join([*opening, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
-    def csv(self) -> str:
-        """A line a row. A figure takes a column for its mean, one for its deviation, and one for each seed."""
+    def csv(self, spread: bool = True) -> str:
+        """A line a row. A figure takes a column for its mean and, with `spread`, for its deviation and each seed."""
         records = [
-            {"data": self.data} | dict(pair for each in self.columns for pair in _fields(row, each.key))
+            {"data": self.data}
+            | dict(pair for each in self.columns for pair in _fields(row, each.key)[: None if spread else 1])
             for row in self.rows
         ]
         names = sorted({name: None for record in records for name in record}, key=lambda name: "_seed" in name)

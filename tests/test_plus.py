@@ -1,0 +1,154 @@
+"""RSA+: its inputs, its votes, and what the adapted model does with none, one or two tumours."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+from scipy.spatial import distance
+from torch.nn import functional as F
+
+import rsa
+from rsa.contract import Run, arrivals
+from rsa.data import contrast
+from rsa.data.cohort import open_cohort
+from rsa.data.phantom import patient
+from rsa.data.scans import tumour
+from rsa.data.slabs import Slabs, by_scan, neighbours, unstack
+from rsa.data.slices import Slice, to_slices
+from rsa.device import generator
+from rsa.methods import load_grid, load_models
+from rsa.plus.generalist import read_scan
+from rsa.plus.method import adapt_plus
+from rsa.plus.painter import brushwork, paint, ranked_edges
+from rsa.plus.student import admit
+from rsa.plus.votes import agreement
+from rsa.settings import load_settings
+from rsa.store import Store
+
+CPU = load_settings("cpu")
+
+
+def stack(case, positions, thickness):
+    return [Slice(torch.full((1, 4, 4), float(at)), case, at, (thickness, 1, 1)) for at in positions]
+
+
+@pytest.fixture(scope="module")
+def models(plus_bundle):
+    return load_models(plus_bundle, plus_bundle.manifest.parts)
+
+
+@pytest.fixture(scope="module")
+def scans(study, plus_bundle):
+    return [to_slices(scan, load_grid(plus_bundle)) for scan in open_cohort(study / "target").values()]
+
+
+def test_it_is_the_default(plus_bundle, plus_adapted):
+    assert plus_bundle.manifest.method == plus_adapted.manifest.method == "rsa-plus"
+
+
+@pytest.mark.parametrize(("thickness", "expected"), [(1, [1, 4, 7]), (1.5, [2, 4, 6]), (8, [3, 4, 5])])
+def test_neighbours_are_chosen_in_millimetres(thickness, expected):
+    assert neighbours(stack("a", range(9), thickness), 3)[4] == expected
+
+
+def test_a_missing_neighbour_is_the_slice_itself_and_never_another_patients():
+    slices = stack("a", [0, 1, 5], 3) + stack("b", [6], 3)
+    assert neighbours(slices, 3) == [[0, 0, 1], [0, 1, 1], [2, 2, 2], [3, 3, 3]]
+    assert [len(scan) for scan in by_scan(slices)] == [3, 1]
+
+
+def test_a_slabs_masks_follow_its_images():
+    slices = stack("a", range(3), 3)
+    slab = Slabs(slices, [each.image == 2 for each in slices], 3)[1]
+    for alone, levels in ((0, [0, 1, 2]), (1, [1, 1, 1])):
+        images, masks = unstack(slab.image[None], alone, generator())
+        assert images[0, :, 0, 0].tolist() == levels and torch.equal(masks > 0, images == 2)
+
+
+def test_the_small_filters_are_the_usual_ones():
+    images = torch.rand(2, 3, 9, 7, generator=generator())
+    assert torch.equal(contrast._brightest(images), F.max_pool2d(images, 3, 1, 1))
+    kernel = np.outer([1, 2, 1], [1, 2, 1])[None, None] / 16
+    assert np.allclose(contrast._blur(images), ndimage.convolve(images.numpy(), kernel, mode="nearest"), atol=1e-6)
+
+
+def test_a_border_stays_a_mixture_of_its_two_tissues():
+    border = torch.tensor([0.1, 0.1, 0.1, 0.3, 0.9, 0.9, 0.9]).expand(50, 1, 3, 7)
+    for mixing in (True, False):
+        dark, *_, middle, _, _, bright = contrast.remap(border, 6, torch.tensor(mixing), generator())[:, 0, 1].T
+        assert torch.allclose(middle, 0.75 * dark + 0.25 * bright, atol=1e-3) == mixing
+
+
+def test_random_contrast_stays_in_range_and_makes_a_tumour_darker_about_as_often_as_brighter():
+    masks = F.pad(torch.ones(400, 3, 8, 8), (8,) * 4)
+    images = 0.4 + 0.5 * masks
+    images[..., :2] = 0
+    drawn = contrast.randomise_contrast(images, masks, CPU.contrast, generator())
+    darker = drawn[..., 10:14, 10:14].mean((1, 2, 3)) < drawn[..., :4, 10:14].mean((1, 2, 3))
+    assert drawn.min() >= 0 and drawn.max() <= 1 and 0.3 < darker.float().mean() < 0.7
+
+
+def test_ranked_edges_grow_with_the_share_and_barely_depend_on_gain(scans):
+    image = scans[0][14].image[0].float()
+    few, many = (ranked_edges(image, share, 0.6) for share in (0.3, 0.9))
+    assert (few <= many).all() and 0 < few.sum() < many.sum() and not ranked_edges(0 * image, 0.5, 0.6).any()
+    assert (ranked_edges(0.6 * image, 0.3, 0.6) != few).float().mean() < 0.02
+
+
+def test_agreement_of_two_masks_is_their_dice_and_of_many_the_pooled_one():
+    masks = torch.rand(4, 200, generator=generator()) > 0.6
+    assert agreement(masks[:2]) == pytest.approx(1 - distance.dice(*masks[:2].numpy()))
+    pairs = [(a, b) for i, a in enumerate(masks) for b in masks[:i]]
+    pooled = sum(2 * (a & b).sum() for a, b in pairs) / sum(a.sum() + b.sum() for a, b in pairs)
+    assert agreement(masks) == pytest.approx(pooled) and agreement(torch.zeros(2, 5)) == 0
+
+
+def test_the_gate_takes_the_better_half_all_of_a_few_and_never_an_empty_scan():
+    assert admit([each / 40 for each in range(1, 41)], CPU.gate) == list(range(20, 40))
+    assert admit([0.2, 0, 0.9], CPU.gate) == [0, 2] and admit([0, 0], CPU.gate) == []
+
+
+def test_generations_do_not_depend_on_the_batch(models, scans, plus_bundle, monkeypatch):
+    monkeypatch.setenv("RSA_PRECISION", "fp32")
+    how = brushwork(plus_bundle.manifest.settings)
+    whole = paint(models["painter"], scans[0], *how, 0)
+    monkeypatch.setattr("rsa.plus.painter.spans", lambda images: [slice(i, i + 1) for i in range(len(images))])
+    assert torch.allclose(paint(models["painter"], scans[0], *how, 0), whole, atol=1e-3)
+    assert not torch.allclose(paint(models["painter"], scans[0], *how, 1), whole, atol=1e-3)
+
+
+def test_the_generalist_reads_the_neighbours_and_treats_left_and_right_alike(models, scans):
+    plain = read_scan(models["generalist"], scans[0], 3)
+    mirrored = read_scan(models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]], 3)
+    assert torch.allclose(mirrored.flip(-1), plain, atol=1e-5)
+    assert (read_scan(models["generalist"], scans[0], 0) - plain).abs().max() > 0.02
+
+
+def test_in_batch_mode_no_prediction_owes_anything_to_a_later_scan(models, scans, plus_bundle, tmp_path):
+    run = Run(plus_bundle.manifest.settings, 0, load_grid(plus_bundle).window, Store(tmp_path), "batch")
+    (first,), _ = arrivals(2, 1, 0)
+    both = torch.stack(adapt_plus(models, scans[0] + scans[1], run).online).chunk(2)[first]
+    assert both.any() and torch.equal(both, torch.stack(adapt_plus(models, scans[first], run).online))
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    """A model that has really learnt, from patients with one tumour each."""
+    folder = tmp_path_factory.mktemp("taught")
+    study = rsa.make_phantom(folder / "study", patients=6)
+    longer = {"generalist_steps": 500, "painter_steps": 500, "segmenter_steps": 300, "student_steps": 400}
+    usual = {"outline_floor": CPU.outline.floor, "vote_edge_shares": CPU.vote.edge_shares, "grid_pixel_mm": 1.75}
+    source = rsa.train(study / "source", folder / "source", profile="smoke", grid_window_pixels=3072, **longer, **usual)
+    return rsa.adapt(source, study / "target", folder / "adapted")
+
+
+def test_a_scan_with_no_tumour_can_come_out_empty(taught):
+    masks = rsa.segment(taught, [patient(f"well-{number}", "hrT2", sides=[])[0] for number in range(6)])
+    assert sum(not mask.voxels.any() for mask in masks.values()) >= 4
+
+
+def test_both_sides_of_a_bilateral_patient_are_found(taught):
+    for number in range(4):
+        scan, label = patient(f"bilateral-{number}", "hrT2", sides=["left", "right"])
+        found, truth = tumour(rsa.segment(taught, scan)[scan.case]), tumour(label)
+        assert all(side.any() for side in np.split(found & truth, 2, axis=2)), scan.case

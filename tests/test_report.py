@@ -1,0 +1,111 @@
+"""The report that `adapt` writes without labels."""
+
+import csv
+import math
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+import rsa
+from rsa import cli
+from rsa.data.cohort import open_cohort
+from rsa.device import weights
+from rsa.paper.parts import _ranking
+from rsa.plus.review import warn
+from rsa.report import report_folder
+from rsa.settings import load_settings
+
+SOUND = {"admitted": True, "tumour_slices": 10, "voters": 0.6, "student": 0.9, "mask_share": 0.01}
+
+
+def read(bundle):
+    folder = report_folder(bundle.folder)
+    rows = list(csv.DictReader((folder / "agreement.csv").read_text("utf-8").splitlines()))
+    return (folder / "report.md").read_text("utf-8"), rows
+
+
+@pytest.fixture
+def beside(plus_bundle, request):
+    """An output folder that shares the stages already made."""
+    return plus_bundle.folder.with_name(request.node.name)
+
+
+def test_it_has_a_line_for_each_patient_and_a_gallery(study, plus_adapted):
+    page, rows = read(plus_adapted)
+    assert sorted(row["case"] for row in rows) == ["target-00", "target-01"] and "gallery.png" in page
+    assert [float(row["agreement"]) for row in rows] == sorted(float(row["agreement"]) for row in rows)
+    assert all(0 <= float(row[key]) <= 1 for row in rows for key in ("generations", "voters", "student"))
+    assert cv2.imread(str(report_folder(plus_adapted.folder) / "gallery.png")).std() > 20
+    masks = rsa.segment(plus_adapted, study / "target")
+    for row in rows:
+        cm3 = masks[row["case"]].voxels.sum() * abs(np.linalg.det(masks[row["case"]].affine)) / 1000
+        assert float(row["mask_cm3"]) == pytest.approx(cm3, rel=0.3, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("scans", "expected"),
+    [
+        ([SOUND] * 3, None),
+        ([SOUND] * 3 + [SOUND | {"admitted": False, "voters": 0, "student": 0}] * 9, None),
+        ([SOUND] * 2, "very little"),
+        ([SOUND | {"tumour_slices": 2}] * 5, "very little"),
+        ([SOUND | {"admitted": False}] * 5, "Nothing was learnt"),
+        ([SOUND | {"voters": 0.1}] * 5, "voters disagree"),
+        ([SOUND | {"student": 0}] * 5, "collapsed"),
+        ([SOUND | {"mask_share": 0.9, "student": 0}] * 5, "marks 90%"),
+    ],
+)
+def test_each_failure_has_its_one_warning(scans, expected):
+    warnings = warn(scans, load_settings("cpu").review)
+    assert [expected in each for each in warnings] == ([True] if expected else [])
+
+
+@pytest.mark.parametrize(("bias", "expected"), [(-50, "does not find the tumours"), (50, "of a typical scan")])
+def test_a_collapsed_student_is_reported_on_the_screen_and_in_the_page(
+    study, plus_bundle, beside, monkeypatch, capsys, bias, expected
+):
+    monkeypatch.setattr(
+        "rsa.plus.method.train_student", lambda model, *_: weights(model) | {"head.bias": torch.full((4,), bias)}
+    )
+    assert cli.main(["adapt", str(plus_bundle.folder), str(study / "target"), "--out", str(beside)]) == 0
+    result = rsa.Bundle.open(beside)
+    assert expected in capsys.readouterr().err and expected in read(result)[0] and result.manifest.report["warnings"]
+
+
+def test_with_no_tumour_found_the_model_is_unchanged_and_says_so(study, plus_bundle, beside, no_training):
+    result = rsa.adapt(plus_bundle, study / "target", beside, outline_floor=1, outline_least_mm=100)
+    assert result.manifest.parts["generalist"] == plus_bundle.manifest.parts["generalist"]
+    assert "Nothing was learnt" in read(result)[0] and {row["learnt_from"] for row in read(result)[1]} == {"no"}
+
+
+def test_case_ids_stay_text(study, plus_bundle, beside):
+    names = ["=SUM(A1)", "<b>$x_{$ *y* Müller"]
+    scans = [
+        rsa.Scan(name, scan.voxels, scan.affine)
+        for name, scan in zip(names, open_cohort(study / "target").values(), strict=True)
+    ]
+    page, rows = read(rsa.adapt(plus_bundle, scans, beside))
+    assert {row["case"] for row in rows} == {"'=SUM(A1)", names[1]} and "<b>" not in page and "*y*" not in page
+
+
+def test_a_lost_report_is_made_again_without_training(study, plus_bundle, plus_adapted, beside, no_training):
+    before = read(rsa.adapt(plus_bundle, study / "target", beside))
+    shutil.rmtree(report_folder(beside))
+    assert read(rsa.adapt(plus_bundle, study / "target", beside)) == before
+
+
+@pytest.mark.parametrize(("name", "cause"), [("report.md", "different run"), ("manifest.json", "is a bundle")])
+def test_nothing_in_the_reports_place_is_lost(study, plus_bundle, beside, refusal, no_training, name, cause):
+    report_folder(beside).mkdir()
+    (mine := report_folder(beside) / name).write_text("mine")
+    assert cause in refusal("adapt", plus_bundle.folder, study / "target", "--out", beside)
+    assert mine.read_text() == "mine" and not beside.exists()
+
+
+def test_ranking_is_spearmans_with_the_means_of_the_halves():
+    patients = [({"figure": figure}, dice) for figure, dice in ((0.1, 20), (0.4, 90), (0.2, 10), (0.3, 60))]
+    assert _ranking(patients, "figure") == pytest.approx((1 - 6 * 2 / (4 * 15), 15, 75))
+    assert all(map(math.isnan, _ranking(patients[:1], "figure")))

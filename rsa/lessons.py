@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lesson', 'lesson']
 
-# %% ../nbs/27_lessons.ipynb #9461d2cf
+# %% ../nbs/27_lessons.ipynb #a54ad8ea
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from .data.phantom import patient
 from .data.slabs import by_scan
 from .data.slices import Slice, to_examples, to_slices
 from .evidential import predict
-from .methods import DEFAULT_METHOD, METHODS, load_grid, load_models
+from .methods import load_grid, load_models
 from .metrics import dice
 from .paper.experiment import Experiment, open_experiment
 from .paper.study import phantom_folder
@@ -32,7 +32,7 @@ from .settings import load_settings, override
 from .store import Store
 from .training import train
 
-# %% ../nbs/27_lessons.ipynb #ba2c990a
+# %% ../nbs/27_lessons.ipynb #8f857c9f
 @dataclass(frozen=True)
 class Lesson:
     """A phantom study, and the source models trained on it."""
@@ -86,13 +86,14 @@ class Lesson:
         return open_experiment(None, self.folder / "lesson-results", self.bundle.manifest.profile, overwrite=True)
 
 
-def lesson() -> Lesson:
-    """Train on the phantom under `data/`, or fetch that training from the stage store."""
+def lesson(*methods: str) -> Lesson:
+    """Train on the phantom under `data/` for some methods (by default, the paper's), or fetch that training."""
+    methods = methods or ("rsa", "eata")
     profile = os.environ.get("RSA_LESSON_PROFILE", "cpu")
     folder = Path(rsa.__file__).parents[1] / ("data/smoke" if profile == "smoke" else "data")
-    out = folder / "lesson-source"
+    out = folder / f"lesson-{methods[0]}"
     study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
-    bundle = train(study / "source", out, method=[DEFAULT_METHOD, *METHODS], profile=profile, overwrite=True)
+    bundle = train(study / "source", out, method=methods, profile=profile, overwrite=True)
     manifest = bundle.manifest
     run = Run(manifest.settings, manifest.seed, load_grid(bundle).window, Store.beside(bundle.folder))
     return Lesson(folder, study, bundle, load_models(bundle, manifest.parts), run)

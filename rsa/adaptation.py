@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #882ae7d4
+# %% ../nbs/22_adaptation.ipynb #2eca8dac
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -24,7 +24,7 @@ from .device import device, precision, weights
 from .files import Location, output_folder
 from .messages import RSAError, progress, say
 from .methods import find_method, load_grid, load_models
-from .report import check_report_folder, has_report, write_report
+from .report import check_report_folder, discard_report, has_report, write_report
 from .settings import NAMES, Settings, override, refuse_experiment_settings
 from .store import Store, call_fingerprint, can_fingerprint
 
@@ -67,7 +67,7 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
         yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
 
-# %% ../nbs/22_adaptation.ipynb #b55d7217
+# %% ../nbs/22_adaptation.ipynb #e0601bd0
 def adapt(
     bundle: Location,
     target: Scans,
@@ -122,7 +122,10 @@ def adapt(
     name = call_fingerprint("rsa.adaptation.adapt", models, slices, grid, method, edition, mode, settings, seed)
     done, reviews = finished(folder, name, overwrite), find_method(method).reviews
     if done and not masks_folder and (not reviews or has_report(folder, name)):
-        say("This adaptation is already finished.")
+        say(
+            "This adaptation is already finished."
+            + " Its report has a warning." * bool(done.manifest.report.get("warnings"))
+        )
         return done
     if reviews:
         check_report_folder(folder, name, overwrite)
@@ -139,11 +142,13 @@ def adapt(
     )
     counts = dict(adapted.report) | ({"warnings": len(review.warnings)} if review else {})
     manifest = Manifest(run=name, method=method, mode=mode, seed=seed, settings=settings, report=counts, **kept)
+    replaced = Bundle.open(folder).manifest.run if (folder / "manifest.json").exists() else name
     result = write_bundle(folder, manifest, {part: weights(model) for part, model in adapted.models.items()}, overwrite)
+    discard_report(folder, replaced)
+    if review:
+        write_report(folder, name, review)
     if masks_folder:
         if adapted.online is None:
             raise RSAError(f"{method} makes no predictions on the way; use `rsa segment` with {folder}")
         write_cohort(_online_masks(cohort, slices, adapted.online), masks_folder, overwrite)
-    if review:
-        write_report(folder, name, review)
     return result

@@ -93,8 +93,16 @@ def test_case_ids_stay_text(study, plus_bundle, beside):
 
 def test_a_lost_report_is_made_again_without_training(study, plus_bundle, plus_adapted, beside, no_training):
     before = read(rsa.adapt(plus_bundle, study / "target", beside))
-    shutil.rmtree(report_folder(beside))
-    assert read(rsa.adapt(plus_bundle, study / "target", beside)) == before
+    for lose in (shutil.rmtree, lambda folder: (folder / "agreement.csv").unlink()):
+        lose(report_folder(beside))
+        assert read(rsa.adapt(plus_bundle, study / "target", beside)) == before
+
+
+def test_a_report_goes_with_its_bundle_and_other_files_stay(study, plus_bundle, beside):
+    rsa.adapt(plus_bundle, study / "target", beside)
+    (report_folder(beside) / "notes.txt").write_text("mine")
+    rsa.adapt(plus_bundle, study / "target", beside, method="bn", overwrite=True)
+    assert [path.name for path in report_folder(beside).iterdir()] == ["notes.txt"]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("report.md", "different run"), ("manifest.json", "is a bundle")])

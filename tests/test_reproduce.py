@@ -114,8 +114,7 @@ def test_a_study_folder_and_settings_reach_the_notebook(results, study):
 
 
 def test_the_ablation_of_rsa_plus_runs_on_request_and_each_part_acts(results):
-    brief = {"generalist_steps": 60, "painter_steps": 30, "student_steps": 10, "gate_scans": 1, "outline_floor": 0}
-    out = rsa.reproduce(None, results.with_name("parts"), profile="smoke", only="plus", **brief)
+    out = rsa.reproduce(None, results.with_name("parts"), profile="smoke", only="plus", gate_scans=1)
     whole, *rows = lines(out / "parts.csv")
     assert whole["variant"] == "RSA+" and len(rows) == 9 and "without the translator" in [r["variant"] for r in rows]
     assert all(

@@ -21,7 +21,7 @@ from rsa.plus.generalist import read_scan
 from rsa.plus.method import adapt_plus
 from rsa.plus.painter import brushwork, paint, ranked_edges
 from rsa.plus.student import admit
-from rsa.plus.votes import agreement
+from rsa.plus.votes import Votes, agreement
 from rsa.settings import load_settings
 from rsa.store import Store
 
@@ -101,6 +101,11 @@ def test_agreement_of_two_masks_is_their_dice_and_of_many_the_pooled_one():
     pairs = [(a, b) for i, a in enumerate(masks) for b in masks[:i]]
     pooled = sum(2 * (a & b).sum() for a, b in pairs) / sum(a.sum() + b.sum() for a, b in pairs)
     assert agreement(masks) == pytest.approx(pooled) and agreement(torch.zeros(2, 5)) == 0
+
+
+def test_either_voter_can_be_left_out():
+    votes = Votes(painted=torch.tensor([1.0, 0]), direct=torch.tensor([0.0, 1]), generations_agree=1)
+    assert [votes.joint(weight).tolist() for weight in (0, 0.25, 1)] == [[0, 1], [0.25, 0.75], [1, 0]]
 
 
 def test_the_gate_takes_the_better_half_all_of_a_few_and_never_an_empty_scan():

@@ -141,9 +141,8 @@ def taught(tmp_path_factory):
     """A model that has really learnt, from patients with one tumour each."""
     folder = tmp_path_factory.mktemp("taught")
     study = rsa.make_phantom(folder / "study", patients=6)
-    longer = {"generalist_steps": 500, "painter_steps": 500, "segmenter_steps": 300, "student_steps": 400}
-    usual = {"outline_floor": CPU.outline.floor, "vote_edge_shares": CPU.vote.edge_shares, "grid_pixel_mm": 1.75}
-    source = rsa.train(study / "source", folder / "source", profile="smoke", grid_window_pixels=3072, **longer, **usual)
+    shorter = {"segmenter_steps": 200, "generalist_steps": 500, "painter_steps": 400, "student_steps": 200}
+    source = rsa.train(study / "source", folder / "source", profile="cpu", painter_widths=(32, 48, 64, 96), **shorter)
     return rsa.adapt(source, study / "target", folder / "adapted")
 
 

@@ -168,7 +168,8 @@ def test_a_method_is_one_function(study, tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", ["rsa", "rsa-plus"])
 def test_real_scans_go_through_all_four_verbs(real_data, tmp_path, method):
     study = real_data / "vs-mini"
-    source = rsa.train(study / "source", tmp_path / "source", method=method, profile="smoke")
+    enough = {"generalist_widths": (32, 48, 64, 96), "generalist_steps": 600, "generalist_learning_rate": 4e-3}
+    source = rsa.train(study / "source", tmp_path / "source", method=method, profile="smoke", **enough)
     assert rsa.evaluate(rsa.segment(source, study / "source"), study / "source").slice.dice > 30
     result = rsa.adapt(source, study / "target", tmp_path / "adapted")
     scores = rsa.evaluate(rsa.segment(result, study / "target", tmp_path / "masks"), study / "target")

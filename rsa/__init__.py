@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rsa.adaptation import adapt
     from rsa.bundle import Bundle
+    from rsa.checking import check
+    from rsa.conversion import convert
+    from rsa.fetching import fetch
     from rsa.data.phantom import make_phantom
     from rsa.data.scans import Scan
     from rsa.messages import RSAError
@@ -15,7 +18,20 @@ if TYPE_CHECKING:
     from rsa.reproduction import reproduce
 
 __version__ = "0.1.0"
-__all__ = ["Bundle", "RSAError", "Scan", "adapt", "evaluate", "make_phantom", "reproduce", "segment", "train"]
+__all__ = [
+    "Bundle",
+    "RSAError",
+    "Scan",
+    "adapt",
+    "check",
+    "convert",
+    "evaluate",
+    "fetch",
+    "make_phantom",
+    "reproduce",
+    "segment",
+    "train",
+]
 
 # Each name is imported on first use, so that `import rsa` and `rsa --help` do not wait for PyTorch.
 _HOMES = {
@@ -23,7 +39,10 @@ _HOMES = {
     "RSAError": "messages",
     "Scan": "data.scans",
     "adapt": "adaptation",
+    "check": "checking",
+    "convert": "conversion",
     "evaluate": "scoring",
+    "fetch": "fetching",
     "make_phantom": "data.phantom",
     "reproduce": "reproduction",
     "segment": "prediction",

@@ -28,18 +28,11 @@ from .report import check_report_folder, discard_report, has_report, write_repor
 from .settings import NAMES, Settings, override, refuse_experiment_settings
 from .store import Store, call_fingerprint, can_fingerprint
 
-# %% ../nbs/22_adaptation.ipynb #5d83236b
-_FIXED: tuple[str, ...] = (
-    "grid",
-    "source_augment",
-    "source_edges",
-    "denoiser",
-    "ddpm",
-    "controlnet",
-    "segmenter",
-    "fisher",
+# %% ../nbs/22_adaptation.ipynb #a4963c85
+_FIXED = (
+    *("grid", "source_augment", "source_edges", "denoiser", "ddpm", "controlnet", "segmenter", "fisher"),
+    *("slab", "plus_augment", "contrast", "generalist", "painter"),
 )
-_FIXED += ("slab", "plus_augment", "contrast", "generalist", "painter")
 
 
 def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) -> Settings:
@@ -67,7 +60,7 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
         yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
 
-# %% ../nbs/22_adaptation.ipynb #e0601bd0
+# %% ../nbs/22_adaptation.ipynb #aef984b5
 def adapt(
     bundle: Location,
     target: Scans,
@@ -77,6 +70,7 @@ def adapt(
     mode: Mode = "centralized",
     masks: Location | None = None,
     seed: int = 0,
+    sequence: str | int | None = None,
     spacing: float | None = None,
     overwrite: bool = False,
     **changes: object,
@@ -88,7 +82,7 @@ def adapt(
     bundle
         What `train` returned, or its folder.
     target
-        A folder of images, or scans in memory.
+        A folder of NIfTI or DICOM images, or scans in memory.
     out
         The adapted bundle's folder. RSA+ also writes a report, which shows patients, to `<out>-report`.
     method
@@ -97,6 +91,8 @@ def adapt(
         `centralized` trains on all the target at once; `batch` makes one pass.
     masks
         In batch mode, a folder for the predictions made on the way.
+    sequence
+        Which sequence, series or channel to take, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
     overwrite
@@ -106,7 +102,7 @@ def adapt(
     """
     if mode not in get_args(Mode):
         raise RSAError(f"unknown mode {mode!r}; choose from {', '.join(get_args(Mode))}")
-    source, folder, cohort = Bundle.open(bundle), output_folder(out), open_cohort(target)
+    source, folder, cohort = Bundle.open(bundle), output_folder(out), open_cohort(target, sequence=sequence)
     if folder == source.folder:
         raise RSAError(f"{folder} is the source bundle, whose other parts would be lost; choose another --out")
     method = method or source.manifest.method

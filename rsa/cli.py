@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/28_cli.ipynb #9864e1c8
+# %% ../nbs/28_cli.ipynb #53027b07
 import json
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import rsa
 
-# %% ../nbs/28_cli.ipynb #01f78ec0
+# %% ../nbs/28_cli.ipynb #c42817d8
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -32,6 +33,23 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "change a setting of settings.ini",
     },
     "spacing": {"metavar": "MM", "type": float, "help": "the axial pixel size, where the headers' is wrong"},
+    "sequence": {"metavar": "NAME", "help": "the sequence, DICOM series or channel to take, where there are several"},
+    "label": {
+        "metavar": "NAME",
+        "nargs": "+",
+        "action": "extend",
+        "help": "the labels' values or names that are tumour",
+    },
+    "roi": {
+        "metavar": "NAME",
+        "nargs": "+",
+        "action": "extend",
+        "help": "the name of the tumour's outline; several are joined",
+    },
+    "dicom-seg": {
+        "action": "store_true",
+        "help": "for DICOM scans, also write DICOM SEG files, which name the patient",
+    },
     "patients": {"metavar": "N", "type": int, "help": "patients in each cohort (default: 8)"},
     "overwrite": {"action": "store_true", "help": "replace the result of a different run"},
 }
@@ -62,14 +80,14 @@ def parser() -> ArgumentParser:
             each.add_argument(f"--{option}", **_OPTIONS[option])
         return each
 
-    images, tuning = "a folder of NIfTI images, or a cohort with images/", "seed set spacing overwrite"
+    images, tuning = "a folder of NIfTI or DICOM images, or a cohort", "seed set sequence spacing overwrite"
     methods = "rsa-plus, rsa, tent, eata, sar, cotta, fsm, bn, source-only, source-only-plus, "
     methods += "tent-balanced, eata-balanced, sar-balanced"
     train = command(
         "train",
         "train on labelled source scans",
         "BUNDLE",
-        f"profile {tuning}",
+        f"profile label {tuning}",
         source="a cohort with images/ and labels/",
     )
     train.add_argument(
@@ -87,9 +105,9 @@ def parser() -> ArgumentParser:
     adapt.add_argument("--masks", metavar="MASKS", help="in batch mode, a folder for the predictions made on the way")
     command(
         "segment",
-        "write a mask for each scan",
+        "write masks, measurements and a report",
         "MASKS",
-        "spacing overwrite",
+        "sequence spacing dicom-seg overwrite",
         bundle="made by train or adapt",
         scans=images,
     )
@@ -97,11 +115,30 @@ def parser() -> ArgumentParser:
         "evaluate",
         "score masks against labels",
         None,
-        "spacing",
+        "sequence label spacing",
         masks="made by segment",
         labels="a folder of labels, or a cohort with labels/",
     )
     evaluate.add_argument("--json", action="store_true", help="print JSON, with each patient's score")
+    check = command(
+        "check",
+        "say what a cohort holds, and what is wrong with it",
+        None,
+        "sequence label spacing",
+        cohort="a cohort or a study",
+    )
+    check.add_argument("others", metavar="OTHER", nargs="*", help="more cohorts, which should share no patient with it")
+    check.add_argument("--out", metavar="PNG", help="the contact sheet (default: rsa-work/check.png)")
+    command(
+        "convert",
+        "turn DICOM and its outlines into a cohort",
+        "COHORT",
+        "roi sequence overwrite",
+        dicom="a folder with DICOM at any depth",
+    )
+    command(
+        "fetch", "download the paper's data as a study", "STUDY", "overwrite", collection="vs-seg (23 GB, CC BY 4.0)"
+    )
     command("phantom", "write the synthetic study", "STUDY", "seed patients overwrite")
     reproduce = command("reproduce", "make the paper's tables and figures", None, "profile set overwrite")
     reproduce.add_argument(
@@ -113,21 +150,38 @@ def parser() -> ArgumentParser:
     reproduce.add_argument("--only", metavar="NAME", nargs="+", action="extend", help=notebooks)
     return top
 
-# %% ../nbs/28_cli.ipynb #5ed1c865
+# %% ../nbs/28_cli.ipynb #e166678e
 def _run(request: Namespace) -> str:
     """Call the function, and return what to print."""
-    from rsa.settings import require_known
-
     arguments = vars(request)
     command, as_json, changes = arguments.pop("command"), arguments.pop("json", False), dict(arguments.pop("set", []))
-    require_known(changes)
+    if changes:
+        from rsa.settings import require_known
+
+        require_known(changes)
+    if command == "check":
+        return _check(arguments)
     result = getattr(rsa, "make_phantom" if command == "phantom" else command)(**arguments, **changes)
     if command == "evaluate":
         return json.dumps(result.as_dict(), indent=2) if as_json else str(result)
     if command == "reproduce":
         return f"The results are in {result}"
-    what = {"segment": "masks are", "phantom": "study is"}.get(command, "bundle is")
+    what = {"segment": "masks are", "train": "bundle is", "adapt": "bundle is", "convert": "scans are"}.get(
+        command, "study is"
+    )
     return f"The {what} in {arguments['out']}"
+
+
+def _check(arguments: dict[str, Any]) -> str:
+    from rsa.files import work_folder
+
+    sheet = arguments.pop("out", None) or work_folder(Path("rsa-work")) / "check.png"
+    checked = rsa.check(**arguments, out=sheet)
+    text = f"{checked}\nThe contact sheet is {sheet}"
+    if checked.problems:
+        print(text)
+        raise rsa.RSAError(f"problems found: {len(checked.problems)}")
+    return text
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report_folder', 'has_report', 'discard_report', 'check_report_folder', 'write_report']
 
-# %% ../nbs/29_report.ipynb #e5dd3c5f
+# %% ../nbs/29_report.ipynb #88ac368c
 import io
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from .contract import Review
 from .files import output_folder, write_file
 from .messages import RSAError, say
 from .paper.tables import Column, Table, markdown_text, over_seeds
-from .plots import show
+from .plots import shortened, show
 
 # %% ../nbs/29_report.ipynb #96628704
 _FILES = ("report.md", "agreement.csv", "gallery.png")
@@ -52,7 +52,7 @@ def check_report_folder(bundle: Path, run: str, overwrite: bool) -> None:
     if any((folder / name).exists() for name in _FILES) and not (overwrite or _is_of(bundle, run)):
         raise RSAError(f"{folder} holds the report of a different run; choose another --out, or --overwrite")
 
-# %% ../nbs/29_report.ipynb #9e85ffcd
+# %% ../nbs/29_report.ipynb #b2ea2b71
 _COLUMNS = [
     Column("case", "Case"),
     Column("agreement", "Agreement", 2),
@@ -82,8 +82,9 @@ def _gallery(review: Review) -> bytes:
     ):
         for panel, picture in zip(panels, pictures, strict=True):
             show(panel, *picture)
-        name = case if len(case) < 27 else f"{case[:12]}…{case[-12:]}"
-        panels[0].set_xlabel(f"{name} ({review.figures[case]['agreement']:.2f})", fontsize=8, parse_math=False)
+        panels[0].set_xlabel(
+            f"{shortened(case)} ({review.figures[case]['agreement']:.2f})", fontsize=8, parse_math=False
+        )
     for panel, caption in zip(figure.axes, review.captions, strict=False):
         panel.set_title(caption, fontsize=9)
     figure.savefig(content := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Scores', 'evaluate']
 
-# %% ../nbs/24_scoring.ipynb #33195a29
+# %% ../nbs/24_scoring.ipynb #182af9af
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .data.cohort import Scans, open_cohort, with_labels
+from .data.cohort import Names, Scans, open_cohort, with_labels
 from .data.scans import axial_spacing, tumour
 from .data.slices import has_placeholder_geometry, pixel_size
 from .messages import progress, say
@@ -43,8 +43,10 @@ class Scores:
             rows.append([name, *means, f"{each.misses} of {each.count}", f"{each.false_alarms} of {each.tumour_free}"])
         return "\n".join(name.ljust(8) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
 
-# %% ../nbs/24_scoring.ipynb #93f87f93
-def evaluate(masks: Scans, labels: Scans, *, spacing: float | None = None) -> Scores:
+# %% ../nbs/24_scoring.ipynb #d38eea28
+def evaluate(
+    masks: Scans, labels: Scans, *, sequence: str | int | None = None, label: Names = (), spacing: float | None = None
+) -> Scores:
     """Score masks against labels.
 
     Parameters
@@ -52,19 +54,22 @@ def evaluate(masks: Scans, labels: Scans, *, spacing: float | None = None) -> Sc
     masks
         What `segment` returned, or its folder.
     labels
-        A folder of labels, a cohort with `labels/` in it, or labels in memory.
+        A folder of labels, a cohort with labels in it, or labels in memory.
+    sequence
+        Whose labels to take, in a layout that has one for each sequence.
+    label
+        Which values or names in the labels are tumour, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
     """
     predicted, slices, cases, unsized = open_cohort(masks, "labels"), [], {}, 0
-    for mask, label in progress(
-        with_labels(predicted, open_cohort(labels, "labels"), "mask"), "evaluate", len(predicted)
-    ):
-        both = tumour(mask), tumour(label)
-        voxel = axial_spacing(label) if spacing is None else (axial_spacing(label)[0], *pixel_size(label, spacing))
+    pairs = with_labels(predicted, open_cohort(labels, "labels", sequence, label), "mask")
+    for mask, truth in progress(pairs, "evaluate", len(predicted)):
+        both = tumour(mask), tumour(truth)
+        voxel = axial_spacing(truth) if spacing is None else (axial_spacing(truth)[0], *pixel_size(truth, spacing))
         slices += slice_scores(*both, voxel)
-        cases[label.case] = score(*both, voxel)
-        unsized += spacing is None and has_placeholder_geometry(label)
+        cases[truth.case] = score(*both, voxel)
+        unsized += spacing is None and has_placeholder_geometry(truth)
     if unsized:
         say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
     return Scores(summarise(slices), summarise(list(cases.values())), cases)

@@ -10,8 +10,9 @@ __all__ = ['Share', 'Factor', 'Numbers', 'SomeNumbers', 'SomeShares', 'SomeSizes
            'SelectSettings', 'BatchModeSettings', 'LearnerSettings', 'EataSettings', 'FisherSettings', 'SarSettings',
            'CottaSettings', 'InversionSettings', 'FsmSettings', 'SlabSettings', 'ContrastSettings',
            'GeneralistSettings', 'PainterSettings', 'VoteSettings', 'OutlineSettings', 'GateSettings',
-           'StudentSettings', 'ReviewSettings', 'ProtocolSettings', 'AblationSettings', 'SweepSettings', 'Settings',
-           'require_known', 'refuse_experiment_settings', 'override', 'default_profile', 'load_settings']
+           'StudentSettings', 'ReviewSettings', 'DoubtSettings', 'ProtocolSettings', 'AblationSettings',
+           'SweepSettings', 'Settings', 'require_known', 'refuse_experiment_settings', 'override', 'default_profile',
+           'load_settings']
 
 # %% ../nbs/31_settings.ipynb #434cedb7
 import math
@@ -280,6 +281,13 @@ class ReviewSettings(Group):
     most_marked: Share
     pictures: PositiveInt
 
+# %% ../nbs/31_settings.ipynb #4abdf19a
+class DoubtSettings(Group):
+    least_confidence: Share
+    most_left_out: NonNegativeFloat
+    most_marked: Share
+    least_cm3: NonNegativeFloat
+
 # %% ../nbs/31_settings.ipynb #28445772
 class ProtocolSettings(Group):
     tumour_pixels: NonNegativeInt
@@ -301,7 +309,7 @@ class AblationSettings(Group):
 class SweepSettings(Group):
     rates: SomeSizes
 
-# %% ../nbs/31_settings.ipynb #b6515615
+# %% ../nbs/31_settings.ipynb #fdf86b3c
 class Settings(Group):
     """Every hyper-parameter of a run."""
 
@@ -340,6 +348,7 @@ class Settings(Group):
     gate: GateSettings
     student: StudentSettings
     review: ReviewSettings
+    doubt: DoubtSettings
     protocol: ProtocolSettings
     ablation: AblationSettings
     sweep: SweepSettings
@@ -412,7 +421,7 @@ def override(settings: Settings, changes: Mapping[str, object]) -> Settings:
     """A copy of `settings` with some of them changed."""
     return _checked(_apply(settings.model_dump(), changes))
 
-# %% ../nbs/31_settings.ipynb #af861b50
+# %% ../nbs/31_settings.ipynb #ad51fd8c
 SETTINGS_FILE = "settings.ini"
 
 
@@ -428,6 +437,8 @@ def load_settings(profile: str, /, **changes: object) -> Settings:
         profiles.read_string((Path(rsa.__file__).parents[1] / SETTINGS_FILE).read_text("utf-8-sig"), SETTINGS_FILE)
     except ConfigError as error:
         raise RSAError(str(error)) from error
+    except UnicodeError as error:
+        raise RSAError(f"{SETTINGS_FILE} is not UTF-8; save it again as that") from error
 
     def read(name: str, unused: list[str]) -> Tree:
         if name not in unused:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LIBRARIES', 'Arguments', 'Tensors', 'can_fingerprint', 'fingerprint', 'call_fingerprint', 'Store', 'serialise']
 
-# %% ../nbs/35_store.ipynb #dbaca350
+# %% ../nbs/35_store.ipynb #5bbed506
 import ast
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 import rsa
 from .device import device, precision
-from .files import output_folder, write_file
+from .files import output_folder, work_folder, write_file
 
 # %% ../nbs/35_store.ipynb #0e614a93
 LIBRARIES = ("torch", "diffusers", "numpy", "scipy", "nibabel", "opencv-python-headless")
@@ -129,7 +129,7 @@ def call_fingerprint(dotted: str, *arguments: object) -> str:
     """A hash of all that decides what the function of this full name makes of these arguments."""
     return fingerprint(dotted, _code_fingerprint(dotted).hex(), arguments, device().type, precision())
 
-# %% ../nbs/35_store.ipynb #aa45ad48
+# %% ../nbs/35_store.ipynb #d7bf5963
 Arguments = ParamSpec("Arguments")
 Tensors = dict[str, Tensor]
 
@@ -150,9 +150,7 @@ class Store:
 
     def ready(self) -> Path:
         """The folder, made if need be."""
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self.folder / ".gitignore").write_text("# Patient data. Safe to delete.\n*\n")
-        return self.folder
+        return work_folder(self.folder)
 
     def __call__(
         self, stage: Callable[Arguments, Tensors], *args: Arguments.args, **kwargs: Arguments.kwargs

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['read_source', 'train']
 
-# %% ../nbs/21_training.ipynb #77cd0bac
+# %% ../nbs/21_training.ipynb #a8b74614
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from .bundle import Bundle, Manifest, finished, write_bundle
 from .contract import Run
-from .data.cohort import Cohort, Scans, open_cohort, with_labels
+from .data.cohort import Cohort, Names, Scans, labels_within, open_cohort, with_labels
 from .data.scans import axial
 from .data.slices import Grid, Labelled, choose_grid, pixel_size, to_slices, with_truth
 from .device import device, precision
@@ -22,13 +22,17 @@ from .methods import DEFAULT_METHOD, PARTS, find_method
 from .settings import GridSettings, default_profile, load_settings, refuse_experiment_settings
 from .store import Store, call_fingerprint
 
-# %% ../nbs/21_training.ipynb #ef9c204e
-def _labels_beside(source: Scans) -> Path:
+# %% ../nbs/21_training.ipynb #b7e3c35f
+def _labels_for(source: Scans, labels: Scans | None, sequence: str | int | None, label: Names) -> Cohort:
+    if labels is not None:
+        return open_cohort(labels, "labels", sequence, label)
     if not isinstance(source, str | os.PathLike):
         raise RSAError("scans in memory need their labels too: train(scans, labels=...)")
-    if not (folder := Path(source).expanduser() / "labels").is_dir():
-        raise RSAError(f"{folder} does not exist; a source cohort has images/<case>.nii.gz and labels/<case>.nii.gz")
-    return folder
+    if not (found := labels_within(source, sequence, label)):
+        raise RSAError(
+            f"found no labels in {Path(source)}; a source cohort has images/<case>.nii.gz and labels/<case>.nii.gz"
+        )
+    return found
 
 
 def read_source(
@@ -48,7 +52,7 @@ def read_source(
         )
     return grid, source
 
-# %% ../nbs/21_training.ipynb #08f91b5b
+# %% ../nbs/21_training.ipynb #6d9de79e
 def train(
     source: Scans,
     out: Location,
@@ -57,6 +61,8 @@ def train(
     method: str | Sequence[str] = DEFAULT_METHOD,
     profile: str | None = None,
     seed: int = 0,
+    sequence: str | int | None = None,
+    label: Names = (),
     spacing: float | None = None,
     overwrite: bool = False,
     **changes: object,
@@ -66,15 +72,19 @@ def train(
     Parameters
     ----------
     source
-        A folder with `images/` and `labels/`, or scans in memory.
+        A folder with `images/` and `labels/` or in another known layout, or scans in memory.
     out
         The bundle's folder.
     labels
-        The labels, if they are not in `source/labels`.
+        The labels, if they are not in `source`.
     method
         One name or several. The first is what `adapt` will use by default.
     profile
         A section of `settings.ini`; by default `gpu` with a CUDA card and `cpu` without.
+    sequence
+        Which sequence, series or channel to take, where there are several.
+    label
+        Which values or names in the labels are tumour, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
     overwrite
@@ -87,8 +97,8 @@ def train(
     refuse_experiment_settings(changes)
     profile = profile or default_profile()
     settings, folder = load_settings(profile, **changes), output_folder(out)
-    store, images = Store.beside(folder), open_cohort(source)
-    marks = open_cohort(_labels_beside(source) if labels is None else labels, "labels")
+    store, images = Store.beside(folder), open_cohort(source, sequence=sequence)
+    marks = _labels_for(source, labels, sequence, label)
     grid, labelled = read_source(images, marks, settings.grid, spacing, store)
 
     name = call_fingerprint("rsa.training.train", labelled, grid, methods[0], parts, profile, settings, seed)

@@ -1,4 +1,5 @@
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,15 @@ def real_data():
     if "RSA_REAL_DATA" not in os.environ:
         pytest.skip("real scans are not shipped; set RSA_REAL_DATA to a folder that holds vs-mini")
     return Path(os.environ["RSA_REAL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def real_dicom(real_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dicom")
+    for path in (real_data / "dicom").glob("*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(folder / path.stem)
+    return folder
 
 
 @pytest.fixture

@@ -95,6 +95,12 @@ def test_a_placeholder_slice_is_fitted_to_the_source_unless_its_spacing_is_given
     assert to_mask(fitted.image[None].float(), scan).voxels.shape == (448, 448)
 
 
+def test_a_placeholder_slice_of_a_whole_head_is_not_squeezed_into_a_crop():
+    head = Scan("a", np.hypot(*np.mgrid[-224:224, -224:224]) < 200, np.eye(4))
+    assert to_slices(head, GRID)[0].image.shape[1] * 1.4 == pytest.approx(220, abs=1)
+    assert to_slices(head, GRID.model_copy(update={"field_mm": (252, 252)}))[0].image.shape[1] == 180
+
+
 @pytest.mark.parametrize("size", [1e-3, 1e3])
 def test_an_absurd_pixel_size_is_refused(size):
     with pytest.raises(RSAError, match="--spacing"):

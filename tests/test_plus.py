@@ -17,7 +17,7 @@ from rsa.data.slabs import Slabs, by_scan, neighbours, unstack
 from rsa.data.slices import Slice, to_slices
 from rsa.device import generator
 from rsa.methods import load_grid, load_models
-from rsa.plus.generalist import read_scan
+from rsa.plus.generalist import consult
 from rsa.plus.method import adapt_plus
 from rsa.plus.painter import brushwork, paint, ranked_edges
 from rsa.plus.student import admit
@@ -123,10 +123,10 @@ def test_generations_do_not_depend_on_the_batch(models, scans, plus_bundle, monk
 
 
 def test_the_generalist_reads_the_neighbours_and_treats_left_and_right_alike(models, scans):
-    plain = read_scan(models["generalist"], scans[0], 3)
-    mirrored = read_scan(models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]], 3)
+    plain = consult(models["generalist"], scans[0], 3)[0]
+    mirrored = consult(models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]], 3)[0]
     assert torch.allclose(mirrored.flip(-1), plain, atol=1e-5)
-    assert (read_scan(models["generalist"], scans[0], 0) - plain).abs().max() > 0.02
+    assert (consult(models["generalist"], scans[0], 0)[0] - plain).abs().max() > 0.02
 
 
 def test_in_batch_mode_no_prediction_owes_anything_to_a_later_scan(models, scans, plus_bundle, tmp_path):

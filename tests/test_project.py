@@ -18,13 +18,15 @@ from rsa.settings import NAMES, load_settings
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LAYERS = [
-    "messages settings device replay loop files store bundle",
+    "messages threads settings device replay loop files store bundle",
+    "data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
     "data.scans data.cohort data.slices data.augment data.phantom data.slabs data.contrast",
     "edges unet diffusion controlnet evidential metrics",
     "contract approximation finetune "
     "plus.generalist plus.painter plus.votes plus.outline plus.student plus.review plus.method",
     "baselines.statistics baselines.tent baselines.eata baselines.sar baselines.cotta baselines.fsm",
-    "methods training adaptation prediction scoring plots paper.tables report",
+    "methods training adaptation prediction scoring plots paper.tables report "
+    "conversion fetching checking findings page handover",
     "paper.study paper.record paper.experiment paper.published",
     "paper.comparison paper.ablation paper.sweep paper.parts paper.claims paper.figures reproduction lessons",
     "cli",

@@ -31,7 +31,7 @@ def contents(folder):
 
 FAULTS = {
     "no cohort": (shutil.rmtree, "cohort does not exist"),
-    "no labels": (lambda c: shutil.rmtree(c / "labels"), "labels does not exist"),
+    "no labels": (lambda c: shutil.rmtree(c / "labels"), "found no labels"),
     "no images": (lambda c: shutil.rmtree(c / "images"), "no NIfTI files"),
     "missing label": (lambda c: (c / LABEL).unlink(), "no label for source-01"),
     "missing image": (lambda c: (c / IMAGE).unlink(), "no image for source-01"),

@@ -27,7 +27,7 @@ from .study import Study, open_study, phantom_folder, score_cohort
 from ..settings import Settings, default_profile, load_settings, override
 from ..store import Store, call_fingerprint
 
-# %% ../../nbs/paper/52_experiment.ipynb #78684eda
+# %% ../../nbs/paper/52_experiment.ipynb #38454521
 @dataclass(frozen=True, repr=False)
 class Experiment:
     """What the tables and figures are made from. See `open_experiment`."""
@@ -67,7 +67,7 @@ class Experiment:
             return [
                 each
                 for scan in by_scan(study.scored.slices)
-                for each in method.predict(adapted.models, scan, run.settings)
+                for each in method.predict(adapted.models, scan, run.settings).tumour
             ]
         if adapted.online is None:
             raise RSAError(f"{name} makes no predictions on the way, so it has no batch mode")

@@ -22,7 +22,7 @@ from .experiment import Experiment
 from .tables import SCORE_COLUMNS, Column, Row, Table, over_seeds, score_cells
 from ..plus.method import adapt_plus, label_scan, plus_rule, teach
 
-# %% ../../nbs/plus/67_parts.ipynb #6626c0ad
+# %% ../../nbs/plus/67_parts.ipynb #06e08125
 WITHOUT: dict[str, Mapping[str, object]] = {
     "the translator": {"vote_painter_weight": 0},
     "the generalist's vote": {"vote_painter_weight": 1},
@@ -49,7 +49,11 @@ def _supervised(experiment: Experiment, seed: int) -> list[Tensor]:
     target, run = experiment.study.target, experiment.run(seed)
     start, labels = experiment.models(["generalist"], seed)["generalist"], [each.label for each in target.examples]
     models = {"generalist": teach(start, target.slices, labels, run.settings.student, run)}
-    return [each for scan in by_scan(experiment.study.scored.slices) for each in plus_rule(models, scan, run.settings)]
+    return [
+        each
+        for scan in by_scan(experiment.study.scored.slices)
+        for each in plus_rule(models, scan, run.settings).tumour
+    ]
 
 # %% ../../nbs/plus/67_parts.ipynb #790cc775
 def ablate_parts(experiment: Experiment) -> Table:
@@ -85,7 +89,7 @@ def ablate_parts(experiment: Experiment) -> Table:
         rows,
     )
 
-# %% ../../nbs/plus/67_parts.ipynb #9dc3cb3c
+# %% ../../nbs/plus/67_parts.ipynb #c91cb8f4
 _FIGURES = ("agreement", "generations", "voters", "student", "confidence")
 
 
@@ -101,7 +105,7 @@ def _reviewed(experiment: Experiment, seed: int) -> list[tuple[Mapping[str, floa
             result.append(
                 (
                     figures[case],
-                    dice(torch.cat(plus_rule(adapted.models, scan, run.settings)).numpy() > 0.5, truth.numpy()),
+                    dice(plus_rule(adapted.models, scan, run.settings).tumour[:, 0].numpy() > 0.5, truth.numpy()),
                 )
             )
     return result

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['selected', 'Sliced', 'Study', 'is_vs_seg', 'open_study', 'phantom_folder', 'score_cohort']
 
-# %% ../../nbs/paper/50_study.ipynb #05db5959
-import re
+# %% ../../nbs/paper/50_study.ipynb #d15be252
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -17,18 +16,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.cohort import Cohort, open_cohort, with_labels
+from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients, with_labels
 from ..data.phantom import make_phantom
 from ..data.scans import Scan, axial, axial_spacing, tumour
 from ..data.slices import Example, Grid, Labelled, Slice, slice_all, to_mask, with_truth
+from ..data.vs_seg import patient_number
 from ..files import publish, staging
-from ..messages import RSAError, progress
+from ..messages import RSAError, listed, progress, say
 from ..metrics import Summary, score, slice_scores, summarise
 from ..settings import ProtocolSettings, Settings
 from ..store import Store, call_fingerprint
 from ..training import read_source
 
-# %% ../../nbs/paper/50_study.ipynb #d27f8600
+# %% ../../nbs/paper/50_study.ipynb #a174d55d
 def selected(label: Scan, protocol: ProtocolSettings) -> list[int]:
     """The positions of the axial slices that the protocol uses."""
     areas = tumour(label).sum((1, 2))
@@ -46,8 +46,8 @@ class Sliced(NamedTuple):
 
 
 def _sliced(folder: Path, grid: Grid, protocol: ProtocolSettings, store: Store, need_labels: str | None) -> Sliced:
-    images = open_cohort(folder)
-    if not (folder / "labels").is_dir():
+    images, labels = open_cohort(folder), labels_within(folder)
+    if not labels:
         if need_labels:
             raise RSAError(f"{folder / 'labels'} does not exist; its labels are needed {need_labels}")
         return Sliced(
@@ -55,7 +55,7 @@ def _sliced(folder: Path, grid: Grid, protocol: ProtocolSettings, store: Store, 
             [],
             None,
         )
-    labels, slices, examples = open_cohort(folder, "labels"), [], []
+    slices, examples = [], []
     for scan, stack in slice_all(
         (scan for scan, _ in progress(with_labels(images, labels), "read", len(images))), grid, None, store
     ):
@@ -69,7 +69,7 @@ def _sliced(folder: Path, grid: Grid, protocol: ProtocolSettings, store: Store, 
         )
     return Sliced(slices, examples, labels)
 
-# %% ../../nbs/paper/50_study.ipynb #69688c99
+# %% ../../nbs/paper/50_study.ipynb #1e44a27c
 @dataclass(frozen=True)
 class Study:
     """A study on the grid. `scored` is `target` itself when there is no test cohort."""
@@ -84,22 +84,26 @@ class Study:
 
 def is_vs_seg(cohorts: Mapping[str, Sequence[str]]) -> bool:
     """Whether these are the case ids of Vestibular-Schwannoma-SEG, split as in the paper."""
-    named = all(re.match(r"vs[-_](seg|gk)[-_]\d+", case, re.IGNORECASE) for cases in cohorts.values() for case in cases)
+    named = all(patient_number(case) for cases in cohorts.values() for case in cases)
     return named and {name: len(cases) for name, cases in cohorts.items()} == {"source": 176, "target": 176, "test": 46}
 
 
 def open_study(folder: Path, name: str, settings: Settings, store: Store) -> Study:
     """Read and check all the cohorts of a study."""
-    for needed in ("source/labels", "target"):
+    for needed in ("source", "target"):
         if not (folder / needed).is_dir():
             raise RSAError(f"{folder} is not a study: it has no {needed}/")
     cohorts = {each: open_cohort(folder / each) for each in ("source", "target", "test") if (folder / each).is_dir()}
-    if shared := set(cohorts["target"]) & set(cohorts.get("test", ())):
+    if shared := shared_patients(cohorts["target"], cohorts.get("test", ())):
         raise RSAError(
             f"{min(shared)} is in both target/ and test/; a scored patient must not be one that was trained on"
         )
+    if shared := shared_patients(cohorts["source"], cohorts.get("test", ())):
+        say(f"Warning: in both source/ and test/, which flatters the scores: {listed(shared)}.")
+    if not (labels := labels_within(folder / "source")):
+        raise RSAError(f"{folder} is not a study: it has no source/labels/")
     protocol, scoring = settings.protocol, "to score the methods"
-    grid, source = read_source(cohorts["source"], open_cohort(folder / "source", "labels"), settings.grid, None, store)
+    grid, source = read_source(cohorts["source"], labels, settings.grid, None, store)
     selecting = "to select slices (protocol_tumour_pixels)" if protocol.tumour_pixels else None
     if selecting:
         source = Labelled(*_sliced(folder / "source", grid, protocol, store, selecting)[:2])

@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['label_scan', 'plus_rule', 'leave_generalist', 'teach', 'adapt_plus']
 
-# %% ../../nbs/plus/60_rsa_plus.ipynb #5dc7983f
+# %% ../../nbs/plus/60_rsa_plus.ipynb #baccfe34
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from ..contract import Adapted, Models, Run, arrivals
+from ..contract import Adapted, Models, Prediction, Run, arrivals
 from ..data.slabs import by_scan, volume
 from ..data.slices import Slice
 from ..messages import progress, say
-from .generalist import Generalist, read_scan
+from .generalist import Generalist, consult
 from .outline import outline
 from .painter import brushwork, paint
 from .review import Case, review
@@ -36,18 +35,20 @@ def label_scan(models: Models, scan: Sequence[Slice], run: Run) -> Case:
     label = outline(joint, volume(scan), scan[0].spacing, rule) > 0.5
     return Case(scan, votes, label, confidence(joint, label))
 
-# %% ../../nbs/plus/60_rsa_plus.ipynb #4a0c0d00
-def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> list[Tensor]:
-    """RSA+'s probabilities for the slices of one scan."""
-    probabilities = read_scan(models["generalist"], scan, settings.slab.reach_mm)
-    return list(outline(probabilities, volume(scan), scan[0].spacing, settings.outline)[:, None])
+# %% ../../nbs/plus/60_rsa_plus.ipynb #c683a801
+def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
+    """RSA+'s prediction for one scan."""
+    gamma, u = consult(models["generalist"], scan, settings.slab.reach_mm)
+    return Prediction(
+        *(each[:, None] for each in (outline(gamma, volume(scan), scan[0].spacing, settings.outline), gamma, u))
+    )
 
 
 def leave_generalist(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """No adaptation: the model that RSA+ starts from."""
     return Adapted({"generalist": models["generalist"]})
 
-# %% ../../nbs/plus/60_rsa_plus.ipynb #ebab315b
+# %% ../../nbs/plus/60_rsa_plus.ipynb #bd9c077c
 def teach(
     model: Generalist, slices: Sequence[Slice], labels: Sequence[Tensor], length: StudentSettings, run: Run
 ) -> Generalist:
@@ -71,10 +72,10 @@ def _scan_by_scan(model: Generalist, cases: Sequence[Case], run: Run) -> tuple[G
         if len(seen) - 1 in admit(seen, settings.gate):
             model = teach(model, *_material([cases[index]]), brief, run)
             admitted.append(index)
-        online[index] = torch.stack(plus_rule({"generalist": model}, cases[index].scan, settings)).half()
+        online[index] = plus_rule({"generalist": model}, cases[index].scan, settings).tumour.half()
     return model, admitted, [each for index in sorted(online) for each in online[index]]
 
-# %% ../../nbs/plus/60_rsa_plus.ipynb #a48b7239
+# %% ../../nbs/plus/60_rsa_plus.ipynb #479b6587
 def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """Label every scan by vote, and fine-tune the generalist on the more confident ones."""
     settings, online = run.settings, None
@@ -91,7 +92,7 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     say(f"The votes found a tumour in {found} of {len(cases)} scans, and the model learnt from {len(admitted)}.")
 
     def segment(scan: Sequence[Slice]) -> Tensor:
-        return torch.cat(plus_rule({"generalist": student}, scan, settings)) > 0.5
+        return plus_rule({"generalist": student}, scan, settings).tumour[:, 0] > 0.5
 
     def repaint(scan: Sequence[Slice]) -> Tensor:
         return paint(models["painter"], scan, *brushwork(settings), run.seed)

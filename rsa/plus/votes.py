@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'poll_generations', 'poll_generalist', 'Votes', 'poll']
 
-# %% ../../nbs/plus/63_votes.ipynb #193ddfbd
+# %% ../../nbs/plus/63_votes.ipynb #79046669
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..contract import Models, Run
 from ..data.slices import Slice
 from ..evidential import predict
-from .generalist import read_scan
+from .generalist import consult
 from .painter import Painter, brushwork, paint
 from ..store import Tensors
 
@@ -25,7 +25,7 @@ def agreement(maps: Tensor) -> float:
     own = maps.float().square().sum()
     return float((maps.float().sum(0).square().sum() - own) / ((len(maps) - 1) * own).clamp(min=1e-12))
 
-# %% ../../nbs/plus/63_votes.ipynb #315f7bfd
+# %% ../../nbs/plus/63_votes.ipynb #1e068ff2
 def poll_generations(
     segmenter: nn.Module,
     painter: Painter,
@@ -42,7 +42,7 @@ def poll_generations(
 
 def poll_generalist(generalist: nn.Module, scan: Sequence[Slice], reach_mm: float) -> Tensors:
     """The generalist's probability for one scan."""
-    return {"vote": read_scan(generalist, scan, reach_mm).half()}
+    return {"vote": consult(generalist, scan, reach_mm)[0].half()}
 
 
 class Votes(NamedTuple):

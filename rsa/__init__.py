@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rsa.adaptation import adapt
+    from rsa.benchmarking import benchmark
     from rsa.bundle import Bundle
     from rsa.checking import check
     from rsa.conversion import convert
@@ -23,6 +24,7 @@ __all__ = [
     "RSAError",
     "Scan",
     "adapt",
+    "benchmark",
     "check",
     "convert",
     "evaluate",
@@ -39,6 +41,7 @@ _HOMES = {
     "RSAError": "messages",
     "Scan": "data.scans",
     "adapt": "adaptation",
+    "benchmark": "benchmarking",
     "check": "checking",
     "convert": "conversion",
     "evaluate": "scoring",

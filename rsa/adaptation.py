@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt']
 
-# %% ../nbs/22_adaptation.ipynb #2eca8dac
+# %% ../nbs/22_adaptation.ipynb #11c63ad5
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -16,17 +16,18 @@ import torch
 from torch import Tensor
 
 from .bundle import Bundle, Manifest, finished, write_bundle
-from .contract import Mode, Run
+from .contract import Adapted, Mode, Review, Run
 from .data.cohort import Cohort, Scans, existing_files, open_cohort, require_apart, write_cohort
 from .data.scans import Scan
-from .data.slices import Slice, slice_all, to_mask
+from .data.slices import Slice, slice_cohort, to_mask
 from .device import device, precision, weights
 from .files import Location, output_folder
-from .messages import RSAError, progress, say
+from .messages import RSAError, say
 from .methods import find_method, load_grid, load_models
 from .report import check_report_folder, discard_report, has_report, write_report
 from .settings import NAMES, Settings, override, refuse_experiment_settings
 from .store import Store, call_fingerprint, can_fingerprint
+from .team import leading
 
 # %% ../nbs/22_adaptation.ipynb #a4963c85
 _FIXED = (
@@ -60,7 +61,17 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
     for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
         yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
 
-# %% ../nbs/22_adaptation.ipynb #aef984b5
+# %% ../nbs/22_adaptation.ipynb #69b1a60b
+def _write_result(folder: Path, manifest: Manifest, adapted: Adapted, review: Review | None, overwrite: bool) -> None:
+    counts = dict(adapted.report) | ({"warnings": len(review.warnings)} if review else {})
+    replaced = Bundle.open(folder).manifest.run if (folder / "manifest.json").exists() else manifest.run
+    parts = {part: weights(model) for part, model in adapted.models.items()}
+    write_bundle(folder, manifest.model_copy(update={"report": counts}), parts, overwrite)
+    discard_report(folder, replaced)
+    if review:
+        write_report(folder, manifest.run, review)
+
+
 def adapt(
     bundle: Location,
     target: Scans,
@@ -110,41 +121,32 @@ def adapt(
         raise RSAError(f"{method} has no batch mode; use --mode centralized")
     settings, grid, store = _settings_for(source, method, changes), load_grid(source), Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
-    models = load_models(source, find_method(method).parts)
-    slices = [each for _, stack in slice_all(progress(cohort.values(), "read"), grid, spacing, store) for each in stack]
-
-    # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
-    edition = None if can_fingerprint(find_method(method).adapt) else uuid4().hex
-    name = call_fingerprint("rsa.adaptation.adapt", models, slices, grid, method, edition, mode, settings, seed)
-    done, reviews = finished(folder, name, overwrite), find_method(method).reviews
-    if done and not masks_folder and (not reviews or has_report(folder, name)):
-        say(
-            "This adaptation is already finished."
-            + " Its report has a warning." * bool(done.manifest.report.get("warnings"))
-        )
-        return done
-    if reviews:
-        check_report_folder(folder, name, overwrite)
-    if masks_folder and not (done or overwrite) and (taken := existing_files(masks_folder, cohort)):
-        raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")
-    say(
-        f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({mode}, {device().type}, {precision()})."
-    )
-    adapted = find_method(method).adapt(models, slices, Run(settings, seed, grid.window, store, mode))
-
-    kept, review = (
-        source.manifest.model_dump(include={"profile", "grid"}),
-        adapted.review() if reviews and adapted.review else None,
-    )
-    counts = dict(adapted.report) | ({"warnings": len(review.warnings)} if review else {})
-    manifest = Manifest(run=name, method=method, mode=mode, seed=seed, settings=settings, report=counts, **kept)
-    replaced = Bundle.open(folder).manifest.run if (folder / "manifest.json").exists() else name
-    result = write_bundle(folder, manifest, {part: weights(model) for part, model in adapted.models.items()}, overwrite)
-    discard_report(folder, replaced)
-    if review:
-        write_report(folder, name, review)
-    if masks_folder:
-        if adapted.online is None:
-            raise RSAError(f"{method} makes no predictions on the way; use `rsa segment` with {folder}")
-        write_cohort(_online_masks(cohort, slices, adapted.online), masks_folder, overwrite)
-    return result
+    chosen, models = find_method(method), load_models(source, find_method(method).parts)
+    with store.claim(folder):
+        slices = slice_cohort(cohort, None, grid, spacing, store).slices
+        # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
+        edition = None if can_fingerprint(chosen.adapt) else uuid4().hex
+        name = call_fingerprint("rsa.adaptation.adapt", models, slices, grid, method, edition, mode, settings, seed)
+        done = finished(folder, name, overwrite)
+        if done and not masks_folder and (not chosen.reviews or has_report(folder, name)):
+            warned = bool(done.manifest.report.get("warnings"))
+            say("This adaptation is already finished." + " Its report has a warning." * warned)
+            return done
+        if chosen.reviews:
+            check_report_folder(folder, name, overwrite)
+        if masks_folder and not (done or overwrite) and (taken := existing_files(masks_folder, cohort)):
+            raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")
+        how = f"{mode}, {device().type}, {precision()}"
+        say(f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({how}).")
+        adapted = chosen.adapt(models, slices, Run(settings, seed, grid.window, store, mode))
+        review = adapted.review() if chosen.reviews and adapted.review else None
+        kept = source.manifest.model_dump(include={"profile", "grid"})
+        manifest = Manifest(run=name, method=method, mode=mode, seed=seed, settings=settings, **kept)
+        with leading() as leader:
+            if leader:
+                _write_result(folder, manifest, adapted, review, overwrite)
+            if leader and masks_folder:
+                if adapted.online is None:
+                    raise RSAError(f"{method} makes no predictions on the way; use `rsa segment` with {folder}")
+                write_cohort(_online_masks(cohort, slices, adapted.online), masks_folder, overwrite)
+    return Bundle.open(folder)

@@ -4,28 +4,30 @@
 
 # %% auto #0
 __all__ = ['STAGE_SLICES', 'generate', 'segment_generations', 'refine', 'inconsistency', 'Approximation', 'choose',
-           'stage_groups', 'generations', 'approximate']
+           'stage_groups', 'generations', 'select', 'approximate']
 
-# %% ../nbs/06_approximation.ipynb #241a6ad3
+# %% ../nbs/06_approximation.ipynb #f7fcab52
 import math
 from collections.abc import Sequence
+from copy import copy
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .checkpoint import Tensors
 from .contract import Models, Run
 from .controlnet import Translator, translate
 from .data.slices import Slice
-from .device import generator, spans
+from .device import generator, in_batches
 from .edges import target_edges, target_thresholds
 from .evidential import predict
-from .messages import progress
+from .replay import compiled, repays_compiling
 from .settings import SamplerSettings, SelectSettings, TargetEdgeSettings
-from .store import Tensors
+from .team import shared_out
 
-# %% ../nbs/06_approximation.ipynb #779af584
+# %% ../nbs/06_approximation.ipynb #aab9df82
 def generate(
     translator: Translator,
     slices: Sequence[Slice],
@@ -34,16 +36,18 @@ def generate(
     seed: int,
 ) -> Tensors:
     """(slice, edge map, sample, rows, columns) source-like images in 8 bits, for slices of one shape."""
-    shape, n, images = slices[0].image.shape[1:], edge_settings.n, []
-    for span in spans([each.image for each in slices], copies=n * sampler.samples):
+    shape, n = slices[0].image.shape[1:], edge_settings.n
+
+    def draw(span: slice) -> Tensor:
         edges = torch.cat([target_edges(each.image, edge_settings) for each in slices[span]])
         noise = [
             torch.randn(shape, generator=generator("generate", seed, each.case, each.position, T, j))
             for each, T, j in product(slices[span], target_thresholds(edge_settings), range(sampler.samples))
         ]
         drawn = translate(translator, edges[:, None], torch.stack(noise).view(len(edges), -1, *shape), sampler.steps)
-        images.append((255 * drawn).round().byte().unflatten(0, (-1, n)))
-    return {"images": torch.cat(images)}
+        return (255 * drawn).round().byte().unflatten(0, (-1, n))
+
+    return {"images": torch.cat(list(in_batches(draw, [each.image for each in slices], copies=n * sampler.samples)))}
 
 
 def segment_generations(segmenter: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +90,7 @@ def choose(images: Tensor, masks: Tensor, u: Tensor, settings: SelectSettings) -
         label = refined[sample]
     return Approximation((images[edge, sample, None] / 255).half(), label[None], float(r[edge]), edge, sample)
 
-# %% ../nbs/06_approximation.ipynb #3ee3d724
+# %% ../nbs/06_approximation.ipynb #24948bc2
 STAGE_SLICES = 64
 
 
@@ -111,16 +115,34 @@ def generations(translator: Translator, slices: Sequence[Slice], run: Run) -> Te
     return torch.cat(stacks, dim=1)
 
 
+def select(segmenter: nn.Module, images: Tensor, settings: SelectSettings) -> Tensors:
+    """The lowest R of each slice's generations, and the approximations of those that pass."""
+    best = [choose(*each, settings) for each in zip(images, *segment_generations(segmenter, images), strict=True)]
+    result = {"r": torch.tensor([each.r for each in best]), "from": torch.tensor([each[3:] for each in best])}
+    for row in (result["r"] <= settings.t_r).nonzero().flatten().tolist():
+        result |= {f"image/{row}": best[row].image, f"label/{row}": best[row].label.clone()}
+    return result
+
+# %% ../nbs/06_approximation.ipynb #8256103b
 def approximate(models: Models, target: Sequence[Slice], run: Run) -> tuple[dict[int, Approximation], Tensor]:
     """The accepted approximations by their index in `target`, and the lowest R of every slice."""
-    settings, accepted, r = run.settings, {}, torch.empty(len(target))
-    for group in progress(stage_groups(target), "translate"):
-        slices = [target[index] for index in group]
-        images = generations(models["translator"], slices, run)
-        masks, u = segment_generations(models["segmenter"], images)
+    settings, translator, groups = run.settings, models["translator"], stage_groups(target)
+    calls = settings.target_edges.n * settings.sampler.samples * settings.sampler.steps
+    if repays_compiling(translator, calls * sum(each.image.numel() for each in target)):
+        translator = copy(translator)
+        translator.forward = compiled(translator.forward)
+
+    def stored(group: Sequence[int]) -> Tensors:
+        return run.stage(
+            select, models["segmenter"], generations(translator, [target[i] for i in group], run), settings.select
+        )
+
+    accepted, r = {}, torch.empty(len(target))
+    for group, found in zip(groups, shared_out(stored, groups, "translate"), strict=True):
+        r[group] = found["r"]
         for row, index in enumerate(group):
-            best = choose(images[row], masks[row], u[row], settings.select)
-            r[index] = best.r
-            if r[index] <= settings.select.t_r:
-                accepted[index] = best
+            if f"image/{row}" in found:
+                accepted[index] = Approximation(
+                    found[f"image/{row}"], found[f"label/{row}"], float(r[index]), *found["from"][row].tolist()
+                )
     return dict(sorted(accepted.items())), r

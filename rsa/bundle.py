@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['made_with', 'Manifest', 'Bundle', 'finished', 'write_bundle']
 
-# %% ../nbs/36_bundle.ipynb #26079964
+# %% ../nbs/36_bundle.ipynb #e5422aad
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,11 +17,12 @@ from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import load_file
 
 from . import __version__
+from .checkpoint import Tensors, save_tensors
 from .device import device, precision
 from .files import Location, publish, staging
 from .messages import RSAError
 from .settings import Settings
-from .store import LIBRARIES, Tensors, serialise
+from .store import LIBRARIES
 
 # %% ../nbs/36_bundle.ipynb #0a666ae0
 def made_with() -> dict[str, str]:
@@ -84,7 +85,7 @@ class Bundle:
         state = f"adapted by {manifest.method}, {manifest.mode}" if manifest.mode else "source"
         return f"Bundle({self.folder.name}: {state}; {manifest.profile} profile; {', '.join(manifest.parts)})"
 
-# %% ../nbs/36_bundle.ipynb #65d0d2b4
+# %% ../nbs/36_bundle.ipynb #9909a70e
 def finished(folder: Path, run: str, overwrite: bool) -> Bundle | None:
     """The bundle in `folder` if `run` made it, None if the folder may be written, and otherwise an error."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
@@ -113,7 +114,7 @@ def write_bundle(folder: Path, manifest: Manifest, parts: Mapping[str, Tensors],
         draft.mkdir()
         checksums = {}
         for part, tensors in parts.items():
-            (path := draft / f"{part}.safetensors").write_bytes(serialise(tensors))
+            save_tensors(tensors, path := draft / f"{part}.safetensors")
             checksums[part] = _checksum(path)
         text = manifest.model_copy(update={"parts": checksums}).model_dump_json(indent=2)
         (draft / "manifest.json").write_text(text + "\n", encoding="utf-8")

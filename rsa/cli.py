@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import rsa
 
-# %% ../nbs/28_cli.ipynb #c42817d8
+# %% ../nbs/28_cli.ipynb #cc108cb7
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -140,6 +140,8 @@ def parser() -> ArgumentParser:
         "fetch", "download the paper's data as a study", "STUDY", "overwrite", collection="vs-seg (23 GB, CC BY 4.0)"
     )
     command("phantom", "write the synthetic study", "STUDY", "seed patients overwrite")
+    benchmark = command("benchmark", "time every stage beside a plain baseline", None, "profile set")
+    benchmark.add_argument("--json", action="store_true", help="print JSON")
     reproduce = command("reproduce", "make the paper's tables and figures", None, "profile set overwrite")
     reproduce.add_argument(
         "study", metavar="STUDY", nargs="?", help="source/, target/ and perhaps test/ (default: the phantom)"
@@ -150,7 +152,7 @@ def parser() -> ArgumentParser:
     reproduce.add_argument("--only", metavar="NAME", nargs="+", action="extend", help=notebooks)
     return top
 
-# %% ../nbs/28_cli.ipynb #e166678e
+# %% ../nbs/28_cli.ipynb #8134cb93
 def _run(request: Namespace) -> str:
     """Call the function, and return what to print."""
     arguments = vars(request)
@@ -162,7 +164,7 @@ def _run(request: Namespace) -> str:
     if command == "check":
         return _check(arguments)
     result = getattr(rsa, "make_phantom" if command == "phantom" else command)(**arguments, **changes)
-    if command == "evaluate":
+    if command in ("evaluate", "benchmark"):
         return json.dumps(result.as_dict(), indent=2) if as_json else str(result)
     if command == "reproduce":
         return f"The results are in {result}"
@@ -188,11 +190,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     request = parser().parse_args(argv)
     try:
-        print(_run(request))
+        from rsa.messages import launched_as
+
+        if launched_as().size > 1 and request.command not in ("train", "adapt"):
+            raise rsa.RSAError("only `train` and `adapt` can be shared between processes")
+        text = _run(request)
+        if not launched_as().rank:
+            print(text)
     except (rsa.RSAError, OSError) as error:
         print(f"rsa: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("rsa: stopped; the same command goes on from the last finished stage", file=sys.stderr)
+        print("rsa: stopped; the same command goes on from where it was", file=sys.stderr)
         return 130
     return 0

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encode', 'decode', 'zero_convolution', 'Translator', 'train_controlnet', 'translate']
 
-# %% ../nbs/04_controlnet.ipynb #c788a9d2
+# %% ../nbs/04_controlnet.ipynb #6c7a1dc7
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .checkpoint import Tensors
 from .data.augment import Sampler
 from .data.slices import Example
-from .device import autocast, device, seeded, weights
-from .diffusion import ddim, diffusion_loss, draw_noise, fold, make_denoiser, noise_process, unfold
+from .device import autocast, device, layout, seeded
+from .diffusion import ddim, diffusion_loss, draw_noise, fit_denoiser, fold, make_denoiser, noise_process, unfold
 from .edges import source_edges
-from .loop import fit
 from .settings import ControlNetSettings, DenoiserSettings, SourceAugmentSettings, SourceEdgeSettings
-from .store import Tensors
 from .unet import UNet
 
 # %% ../nbs/04_controlnet.ipynb #1adc5a80
@@ -83,7 +82,7 @@ class Translator(nn.Module):
     def extra_repr(self) -> str:
         return repr(self.network)
 
-# %% ../nbs/04_controlnet.ipynb #52536b2a
+# %% ../nbs/04_controlnet.ipynb #0fdd514d
 def train_controlnet(
     ddpm: Tensors,
     examples: Sequence[Example],
@@ -107,24 +106,14 @@ def train_controlnet(
     def loss(edges: Tensor, *tensors: Tensor) -> Tensor:
         return diffusion_loss(partial(model, hint=model.hint(edges)), process, *tensors)
 
-    fit(
-        model,
-        batch,
-        loss,
-        settings,
-        steps=settings.total_steps(len(examples)),
-        seed=seed,
-        label="controlnet",
-        alike=True,
-    )
-    return weights(model)
+    return fit_denoiser(model, batch, loss, len(examples), settings, seed, "controlnet")
 
-# %% ../nbs/04_controlnet.ipynb #b4c7f4f8
+# %% ../nbs/04_controlnet.ipynb #16452689
 @torch.no_grad()
 def translate(model: Translator, edges: Tensor, noise: Tensor, steps: int) -> Tensor:
     """Source-like images for (batch, 1, rows, columns) edges, from (batch, samples, rows, columns) noise."""
     with autocast():
         hint = model.hint(edges.to(device())).repeat_interleave(noise.shape[1], dim=0)
-        denoise = partial(model, hint=hint.contiguous(memory_format=torch.channels_last))
+        denoise = partial(model, hint=hint.contiguous(memory_format=layout()))
         images = ddim(denoise, noise_process(model.network), noise.flatten(0, 1)[:, None].to(device()), steps)
     return images.reshape(noise.shape).cpu()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'convert']
 
-# %% ../nbs/clinic/73_conversion.ipynb #eb47ae06
+# %% ../nbs/clinic/73_conversion.ipynb #85043600
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .data.archive import Archive, Outlined, choose_series, outline_files, surve
 from .data.cohort import Names, as_names, draft_scan
 from .data.dicom import Series
 from .data.vs_seg import cohorts_of, patient_number
-from .files import Location, all_or_none, output_folder
+from .files import Location, all_or_none, claimed, output_folder
 from .messages import RSAError, progress, say
 from .threads import in_threads
 
@@ -66,7 +66,7 @@ def _write(
             for part, scan in parts.items():
                 draft_scan(scan, scratch / cohort / part, folder / cohort / part, overwrite)
 
-# %% ../nbs/clinic/73_conversion.ipynb #91f21cbb
+# %% ../nbs/clinic/73_conversion.ipynb #e05293d4
 def convert(
     dicom: Location, out: Location, *, roi: Names = (), sequence: str | int | None = None, overwrite: bool = False
 ) -> Path:
@@ -109,7 +109,8 @@ def convert(
         return jobs
 
     patients = sorted(archive.patients)
-    results = dict(zip(patients, progress(in_threads(attempt, patients), "convert", len(patients)), strict=True))
+    with claimed(folder):
+        results = dict(zip(patients, progress(in_threads(attempt, patients), "convert", len(patients)), strict=True))
     done = [job for jobs in results.values() if not isinstance(jobs, str) for job in jobs]
     if done:
         say(f"Scans converted: {len(done)}, of which {sum(job.series.uid in outlines for job in done)} with a label.")

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Wanted', 'idc_client', 'select', 'fetch']
 
-# %% ../nbs/clinic/74_fetching.ipynb #e60d5521
+# %% ../nbs/clinic/74_fetching.ipynb #924988a8
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .conversion import convert
-from .files import Location, output_folder
+from .files import Location, claimed, output_folder
 from .messages import RSAError, say
 from .store import Store
 
@@ -41,7 +41,7 @@ def select(index: Any) -> list[Wanted]:
     columns = ["PatientID", "SeriesInstanceUID", "instanceCount", "series_size_MB", "license_short_name"]
     return sorted(Wanted(*row) for row in rows[columns].itertuples(index=False))
 
-# %% ../nbs/clinic/74_fetching.ipynb #4da7304f
+# %% ../nbs/clinic/74_fetching.ipynb #98e37656
 def _is_whole(series: Wanted, folder: Path) -> bool:
     sizes = [path.stat().st_size for path in (folder / series.uid).glob("*.dcm")]
     return len(sizes) == series.files and sum(sizes) > 0.99e6 * series.megabytes
@@ -86,5 +86,6 @@ def fetch(collection: str, out: Location, *, overwrite: bool = False) -> Path:
     )
     if missing:
         folder.mkdir(exist_ok=True)
-        _download(client, missing, folder)
+        with claimed(folder):
+            _download(client, missing, folder)
     return convert(folder, study, overwrite=overwrite)

@@ -5,25 +5,24 @@
 # %% auto #0
 __all__ = ['Pair', 'pairs_of', 'finetune_centralized', 'finetune_by_batch', 'NothingAccepted', 'finetune', 'adapt_rsa']
 
-# %% ../nbs/07_finetune.ipynb #40b7fbd3
+# %% ../nbs/07_finetune.ipynb #38ef4c1c
 import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from .approximation import Approximation, approximate
-from .contract import Adapted, Models, Run, arrivals, pack, unpack
+from .checkpoint import Tensors
+from .contract import Adapted, Models, Run, arrivals, keeping, pack, unpack
 from .data.augment import augment
 from .data.slices import Example, Slice
-from .evidential import EvidentialUNet, evidential_loss, predict
+from .evidential import EvidentialUNet, evidential_loss, fit_segmenter, predict
 from .loop import fit
 from .messages import RSAError, say
 from .settings import AugmentSettings, BatchModeSettings, LossSettings, TrainingSettings
-from .store import Tensors
 
 # %% ../nbs/07_finetune.ipynb #5d8b3127
 Pair = tuple[Example, Example]
@@ -33,7 +32,7 @@ def pairs_of(target: Sequence[Slice], accepted: Mapping[int, Approximation]) -> 
     """The two examples of each accepted slice, by its index."""
     return {i: (Example(target[i].image, best.label), Example(best.image, best.label)) for i, best in accepted.items()}
 
-# %% ../nbs/07_finetune.ipynb #d5130e57
+# %% ../nbs/07_finetune.ipynb #be089f05
 def finetune_centralized(
     source: EvidentialUNet,
     pairs: Sequence[Pair],
@@ -46,24 +45,14 @@ def finetune_centralized(
     """A copy of `source`, trained on all the pairs."""
     model = deepcopy(source)
 
-    def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    def batch(random: torch.Generator) -> tuple[Tensor, Tensor]:
         drawn = torch.randint(len(pairs), (math.ceil(settings.batch_size / 2),), generator=random)
         return augment([example for index in drawn.tolist() for example in pairs[index]], window, distortion, random)
 
-    steps = settings.total_steps(2 * len(pairs))
-    fit(
-        model,
-        batch,
-        partial(evidential_loss, model, loss),
-        settings,
-        steps=steps,
-        seed=seed,
-        label="finetune",
-        alike=True,
-    )
+    fit_segmenter(model, batch, 2 * len(pairs), loss, settings, seed, "finetune")
     return pack(model)
 
-# %% ../nbs/07_finetune.ipynb #a3e0268a
+# %% ../nbs/07_finetune.ipynb #b9cf11c2
 def finetune_by_batch(
     source: EvidentialUNet,
     target: Sequence[Slice],
@@ -94,7 +83,17 @@ def finetune_by_batch(
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
-    fit(model, batch, loss_apart, settings, steps=len(batches), seed=seed, label="batch_mode", after=after)
+    fit(
+        model,
+        batch,
+        loss_apart,
+        settings,
+        steps=len(batches),
+        seed=seed,
+        label="batch_mode",
+        after=after,
+        extra=keeping(online),
+    )
     return pack(model, [online[index] for index in range(len(target))])
 
 # %% ../nbs/07_finetune.ipynb #af95917c

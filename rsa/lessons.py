@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lesson', 'lesson']
 
-# %% ../nbs/27_lessons.ipynb #a54ad8ea
+# %% ../nbs/27_lessons.ipynb #4e3d739b
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,10 +18,10 @@ from torch import Tensor, nn
 import rsa
 from .bundle import Bundle
 from .contract import Mode, Models, Run
-from .data.cohort import open_cohort, with_labels
+from .data.cohort import open_cohort
 from .data.phantom import patient
 from .data.slabs import by_scan
-from .data.slices import Slice, to_examples, to_slices
+from .data.slices import Slice, slice_cohort
 from .evidential import predict
 from .methods import load_grid, load_models
 from .metrics import dice
@@ -32,7 +32,7 @@ from .settings import load_settings, override
 from .store import Store
 from .training import train
 
-# %% ../nbs/27_lessons.ipynb #8f857c9f
+# %% ../nbs/27_lessons.ipynb #a55d423d
 @dataclass(frozen=True)
 class Lesson:
     """A phantom study, and the source models trained on it."""
@@ -46,12 +46,13 @@ class Lesson:
     def slices(self, cohort: str) -> tuple[list[Slice], list[Tensor]]:
         """The slices and true masks of `source`, `target`, `test`, or `unseen source` (more ceT1 patients)."""
         if cohort == "unseen source":
-            pairs = [patient(f"unseen-{number}", "ceT1") for number in range(2)]
+            images, labels = map(
+                open_cohort, zip(*(patient(f"unseen-{number}", "ceT1") for number in range(2)), strict=True)
+            )
         else:
-            pairs = list(with_labels(open_cohort(self.study / cohort), open_cohort(self.study / cohort, "labels")))
-        grid = load_grid(self.bundle)
-        labels = [each.label for pair in pairs for each in to_examples(*pair, grid, None, self.run.stage)]
-        return [each for scan, _ in pairs for each in to_slices(scan, grid)], labels
+            images, labels = open_cohort(self.study / cohort), open_cohort(self.study / cohort, "labels")
+        slices, examples = slice_cohort(images, labels, load_grid(self.bundle), None, self.run.stage)
+        return slices, [each.label for each in examples]
 
     def tumour_slices(self, cohort: str, count: int) -> tuple[list[Slice], list[Tensor]]:
         """For each of the first `count` patients, the slice with the most tumour."""

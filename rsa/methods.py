@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'METHODS', 'DEFAULT_METHOD', 'Part', 'assemble', 'load_grid', 'load_models', 'find_method']
 
-# %% ../nbs/20_methods.ipynb #8adb4149
+# %% ../nbs/20_methods.ipynb #59aed902
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from .baselines.sar import adapt_sar, adapt_sar_balanced
 from .baselines.statistics import adapt_statistics
 from .baselines.tent import adapt_tent, adapt_tent_balanced
 from .bundle import Bundle
+from .checkpoint import Tensors
 from .contract import Method, Models, Run, leave_alone
 from .controlnet import Translator, train_controlnet
 from .data.slices import Grid, Labelled
@@ -33,7 +34,6 @@ from .plus.generalist import Generalist, train_generalist
 from .plus.method import adapt_plus, leave_generalist, plus_rule
 from .plus.painter import Painter, train_painter
 from .settings import Settings
-from .store import Tensors
 
 # %% ../nbs/20_methods.ipynb #e121ec54
 @dataclass(frozen=True)

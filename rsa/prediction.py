@@ -5,28 +5,28 @@
 # %% auto #0
 __all__ = ['segment']
 
-# %% ../nbs/23_prediction.ipynb #6086305e
+# %% ../nbs/23_prediction.ipynb #59a194cf
 from collections.abc import Iterator
 
 from .bundle import Bundle
 from .contract import Prediction
 from .data.cohort import Cohort, Scans, open_cohort, require_apart
 from .data.scans import Scan
-from .data.slices import slice_all, to_mask
-from .files import Location, output_folder
+from .data.slices import preflight, to_mask, to_slices
+from .files import Location, claimed, output_folder
 from .handover import hand_over
 from .messages import RSAError, progress
 from .methods import find_method, load_grid, load_models
 from .threads import in_threads
 
-# %% ../nbs/23_prediction.ipynb #733e0b73
+# %% ../nbs/23_prediction.ipynb #52916726
 def _predictions(bundle: Bundle, cohort: Cohort, spacing: float | None) -> Iterator[tuple[Scan, Prediction]]:
     manifest = bundle.manifest
     method = find_method(manifest.method if manifest.mode else find_method(manifest.method).unadapted)
     models, grid = load_models(bundle, manifest.parts if manifest.mode else method.parts), load_grid(bundle)
-    for scan, slices in slice_all(
-        progress(in_threads(cohort.__getitem__, cohort), "segment", len(cohort)), grid, spacing
-    ):
+    preflight(cohort, grid, spacing)
+    sliced = in_threads(lambda case: (scan := cohort[case], to_slices(scan, grid, spacing)), cohort)
+    for scan, slices in progress(sliced, "segment", len(cohort)):
         yield scan, method.predict(models, slices, manifest.settings)
 
 
@@ -69,4 +69,5 @@ def segment(
     if out is None:
         return open_cohort(to_mask(prediction.tumour, scan) for scan, prediction in predictions)
     require_apart(folder := output_folder(out), cohort)
-    return hand_over(predictions, opened, cohort, folder, spacing, dicom_seg, overwrite)
+    with claimed(folder):
+        return hand_over(predictions, opened, cohort, folder, spacing, dicom_seg, overwrite)

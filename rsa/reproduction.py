@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTEBOOKS', 'ON_REQUEST', 'run_notebook', 'reproduce']
 
-# %% ../nbs/26_reproduction.ipynb #3d73db63
+# %% ../nbs/26_reproduction.ipynb #5b3f2536
 import os
 import sys
 import tempfile
@@ -19,11 +19,12 @@ from nbclient.exceptions import DeadKernelError
 from papermill import PapermillExecutionError, execute_notebook
 
 import rsa
-from .files import Location
-from .messages import RSAError, say
+from .files import Location, output_folder
+from .messages import RSAError, launched_as, say
 from .paper.claims import TESTS
 from .paper.experiment import open_experiment
 from .settings import NAMES
+from .store import Store
 
 # %% ../nbs/26_reproduction.ipynb #4800fbda
 def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:
@@ -62,7 +63,7 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, object])
             f"{source.stem} failed: its Python process died, perhaps for lack of memory (see {executed})"
         ) from error
 
-# %% ../nbs/26_reproduction.ipynb #3211ff43
+# %% ../nbs/26_reproduction.ipynb #ec01f190
 NOTEBOOKS = ("figure1", "table1", "figure2", "table2", "table3", "table4", "sweep", "plus", "claims")
 ON_REQUEST = ("sweep", "plus")
 
@@ -96,27 +97,30 @@ def reproduce(
     **changes
         Any settings, such as `ablation_n_values=[2, 4]`.
     """
+    if launched_as().size > 1:
+        raise RSAError("`reproduce` runs as one process; only `train` and `adapt` can be shared between devices")
     wanted = {only} if isinstance(only, str) else set(only) or set(NOTEBOOKS) - set(ON_REQUEST)
     if unknown := wanted - set(NOTEBOOKS):
         raise RSAError(f"there is no notebook {min(unknown)!r}; choose from {', '.join(NOTEBOOKS)}")
     if wanted & set(TESTS):
         wanted.add("claims")
-    experiment = open_experiment(study, out, profile, seeds, overwrite, **changes)
-    folder, checked = experiment.out, experiment.settings.model_dump(mode="json")
-    parameters = {
-        "study": str(Path(study).expanduser().resolve()) if study else "",
-        "out": str(folder),
-        "profile": experiment.profile,
-        "seeds": seeds,
-        "settings": {name: checked[NAMES[name][0]][NAMES[name][1]] for name in changes},
-    }
-    say(str(experiment))
-    del experiment
-    for count, name in enumerate(sorted(wanted, key=NOTEBOOKS.index), start=1):
-        say(f"--- {name} ({count} of {len(wanted)})")
-        run_notebook(
-            Path(rsa.__file__).parents[1] / "nbs" / "experiments" / f"{name}.ipynb",
-            folder / "notebooks" / f"{name}.ipynb",
-            parameters,
-        )
+    with Store.beside(output_folder(out)).claim(output_folder(out)):
+        experiment = open_experiment(study, out, profile, seeds, overwrite, **changes)
+        folder, checked = experiment.out, experiment.settings.model_dump(mode="json")
+        parameters = {
+            "study": str(Path(study).expanduser().resolve()) if study else "",
+            "out": str(folder),
+            "profile": experiment.profile,
+            "seeds": seeds,
+            "settings": {name: checked[NAMES[name][0]][NAMES[name][1]] for name in changes},
+        }
+        say(str(experiment))
+        del experiment
+        for count, name in enumerate(sorted(wanted, key=NOTEBOOKS.index), start=1):
+            say(f"--- {name} ({count} of {len(wanted)})")
+            run_notebook(
+                Path(rsa.__file__).parents[1] / "nbs" / "experiments" / f"{name}.ipynb",
+                folder / "notebooks" / f"{name}.ipynb",
+                parameters,
+            )
     return folder

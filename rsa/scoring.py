@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Scores', 'evaluate']
 
-# %% ../nbs/24_scoring.ipynb #182af9af
+# %% ../nbs/24_scoring.ipynb #b08aacb6
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .data.cohort import Names, Scans, open_cohort, with_labels
+from .data.cohort import Names, Scans, open_cohort, pair, require_pairs
 from .data.scans import axial_spacing, tumour
 from .data.slices import has_placeholder_geometry, pixel_size
 from .messages import progress, say
 from .metrics import Score, Summary, score, slice_scores, summarise
+from .threads import in_threads
 
 # %% ../nbs/24_scoring.ipynb #738ccb98
 def _plain(value: Any) -> Any:
@@ -43,7 +44,7 @@ class Scores:
             rows.append([name, *means, f"{each.misses} of {each.count}", f"{each.false_alarms} of {each.tumour_free}"])
         return "\n".join(name.ljust(8) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
 
-# %% ../nbs/24_scoring.ipynb #d38eea28
+# %% ../nbs/24_scoring.ipynb #a2d88e2a
 def evaluate(
     masks: Scans, labels: Scans, *, sequence: str | int | None = None, label: Names = (), spacing: float | None = None
 ) -> Scores:
@@ -62,14 +63,23 @@ def evaluate(
     spacing
         A pixel size in mm to use in place of the headers'.
     """
-    predicted, slices, cases, unsized = open_cohort(masks, "labels"), [], {}, 0
-    pairs = with_labels(predicted, open_cohort(labels, "labels", sequence, label), "mask")
-    for mask, truth in progress(pairs, "evaluate", len(predicted)):
+    predicted, truths = open_cohort(masks, "labels"), open_cohort(labels, "labels", sequence, label)
+    require_pairs(predicted, truths, "mask")
+
+    def judge(case: str) -> tuple[list[Score], Score, bool]:
+        mask, truth = pair(predicted, truths, case)
         both = tumour(mask), tumour(truth)
         voxel = axial_spacing(truth) if spacing is None else (axial_spacing(truth)[0], *pixel_size(truth, spacing))
-        slices += slice_scores(*both, voxel)
-        cases[truth.case] = score(*both, voxel)
-        unsized += spacing is None and has_placeholder_geometry(truth)
+        return slice_scores(*both, voxel), score(*both, voxel), spacing is None and has_placeholder_geometry(truth)
+
+    by_slice, by_patient, guessed = zip(
+        *progress(in_threads(judge, predicted), "evaluate", len(predicted)), strict=True
+    )
+    slices, cases, unsized = (
+        [each for scan in by_slice for each in scan],
+        dict(zip(predicted, by_patient, strict=True)),
+        sum(guessed),
+    )
     if unsized:
         say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
     return Scores(summarise(slices), summarise(list(cases.values())), cases)

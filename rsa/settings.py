@@ -106,7 +106,7 @@ class LengthSettings(Group):
 class TrainingSettings(StepSettings, LengthSettings):
     pass
 
-# %% ../nbs/31_settings.ipynb #fe5ca830
+# %% ../nbs/31_settings.ipynb #a444e9b7
 class SourceEdgeSettings(Group):
     thresholds: SomeNumbers
     coverage: Share
@@ -136,6 +136,7 @@ class DenoiserSettings(Group):
 class DiffusionTrainingSettings(TrainingSettings):
     skew: PositiveFloat
     pure_noise: Share
+    passes: PositiveInt
 
 
 class ControlNetSettings(DiffusionTrainingSettings):

@@ -5,24 +5,25 @@
 # %% auto #0
 __all__ = ['read_source', 'train']
 
-# %% ../nbs/21_training.ipynb #a8b74614
+# %% ../nbs/21_training.ipynb #4b42d765
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from .bundle import Bundle, Manifest, finished, write_bundle
 from .contract import Run
-from .data.cohort import Cohort, Names, Scans, labels_within, open_cohort, with_labels
+from .data.cohort import Cohort, Names, Scans, labels_within, open_cohort
 from .data.scans import axial
-from .data.slices import Grid, Labelled, choose_grid, pixel_size, to_slices, with_truth
+from .data.slices import Grid, Labelled, choose_grid, pixel_size, slice_cohort
 from .device import device, precision
 from .files import Location, output_folder
-from .messages import RSAError, progress, say
+from .messages import RSAError, say
 from .methods import DEFAULT_METHOD, PARTS, find_method
 from .settings import GridSettings, default_profile, load_settings, refuse_experiment_settings
 from .store import Store, call_fingerprint
+from .team import leading
 
-# %% ../nbs/21_training.ipynb #b7e3c35f
+# %% ../nbs/21_training.ipynb #70787cb7
 def _labels_for(source: Scans, labels: Scans | None, sequence: str | int | None, label: Names) -> Cohort:
     if labels is not None:
         return open_cohort(labels, "labels", sequence, label)
@@ -39,20 +40,18 @@ def read_source(
     images: Cohort, labels: Cohort, settings: GridSettings, spacing: float | None, store: Store
 ) -> tuple[Grid, Labelled]:
     """The grid that suits a labelled cohort, and all its slices on that grid."""
-    pairs = progress(with_labels(images, labels), "check", len(images))
-    shapes, pixels = zip(*((axial(scan).shape[1:], pixel_size(scan, spacing)) for scan, _ in pairs), strict=True)
-    grid = choose_grid(shapes, pixels, settings)
-    source = Labelled([], [])
-    for case in progress(images, "read"):
-        source.slices.extend(slices := to_slices(images[case], grid, spacing, store))
-        source.examples.extend(with_truth(slices, labels[case], store))
+    scans = images.geometries()
+    grid = choose_grid(
+        [axial(scan).shape[1:] for scan in scans], [pixel_size(scan, spacing) for scan in scans], settings
+    )
+    source = slice_cohort(images, labels, grid, spacing, store)
     if not any(example.label.any() for example in source.examples):
         raise RSAError(
             f"no source label marks a tumour that shows at {grid.pixel_mm:.2g} mm, so there is nothing to learn"
         )
     return grid, source
 
-# %% ../nbs/21_training.ipynb #6d9de79e
+# %% ../nbs/21_training.ipynb #d5120a32
 def train(
     source: Scans,
     out: Location,
@@ -99,18 +98,21 @@ def train(
     settings, folder = load_settings(profile, **changes), output_folder(out)
     store, images = Store.beside(folder), open_cohort(source, sequence=sequence)
     marks = _labels_for(source, labels, sequence, label)
-    grid, labelled = read_source(images, marks, settings.grid, spacing, store)
-
-    name = call_fingerprint("rsa.training.train", labelled, grid, methods[0], parts, profile, settings, seed)
-    if bundle := finished(folder, name, overwrite):
-        say("This training is already finished.")
-        return bundle
-    say(
-        f"Training on {len(labelled.slices)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "
-        f"({profile} profile, {device().type}, {precision()}): {', then '.join(parts)}."
-    )
-    trained = {part: PARTS[part].train(labelled, Run(settings, seed, grid.window, store)) for part in parts}
-    manifest = Manifest(
-        run=name, method=methods[0], profile=profile, seed=seed, settings=settings, grid=grid.model_dump()
-    )
-    return write_bundle(folder, manifest, trained, overwrite)
+    with store.claim(folder):
+        grid, labelled = read_source(images, marks, settings.grid, spacing, store)
+        name = call_fingerprint("rsa.training.train", labelled, grid, methods[0], parts, profile, settings, seed)
+        if bundle := finished(folder, name, overwrite):
+            say("This training is already finished.")
+            return bundle
+        say(
+            f"Training on {len(labelled.slices)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "
+            f"({profile} profile, {device().type}, {precision()}): {', then '.join(parts)}."
+        )
+        trained = {part: PARTS[part].train(labelled, Run(settings, seed, grid.window, store)) for part in parts}
+        manifest = Manifest(
+            run=name, method=methods[0], profile=profile, seed=seed, settings=settings, grid=grid.model_dump()
+        )
+        with leading() as leader:
+            if leader:
+                write_bundle(folder, manifest, trained, overwrite)
+    return Bundle.open(folder)

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['pad_to_multiple', 'trim', 'UNet']
 
-# %% ../nbs/02_unet.ipynb #0557ca87
+# %% ../nbs/02_unet.ipynb #76caec44
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .device import layout
 
 # %% ../nbs/02_unet.ipynb #1f0423fb
 def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:
@@ -24,7 +26,7 @@ def trim(images: Tensor, like: Tensor) -> Tensor:
     """Undo `pad_to_multiple`."""
     return images[..., : like.shape[-2], : like.shape[-1]]
 
-# %% ../nbs/02_unet.ipynb #7113c33d
+# %% ../nbs/02_unet.ipynb #46c22fae
 def _level(inputs: int, outputs: int, norm: Callable[[int], nn.Module]) -> nn.Sequential:
     first, second = (nn.Conv2d(channels, outputs, 3, padding=1, bias=False) for channels in (inputs, outputs))
     return nn.Sequential(first, norm(outputs), nn.ReLU(inplace=True), second, norm(outputs), nn.ReLU(inplace=True))
@@ -41,7 +43,7 @@ class UNet(nn.Module):
 
     def encode(self, images: Tensor, levels: int | None = None) -> list[Tensor]:
         """The features on the way down, at every level or at the first few."""
-        x = pad_to_multiple(images, 2 ** len(self.up)).contiguous(memory_format=torch.channels_last)
+        x = pad_to_multiple(images, 2 ** len(self.up)).contiguous(memory_format=layout())
         features: list[Tensor] = []
         for level in self.down[:levels]:
             features.append(x := level(F.max_pool2d(x, 2) if features else x))

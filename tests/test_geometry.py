@@ -9,6 +9,7 @@ import torch
 
 from rsa import RSAError, Scan
 from rsa.data.augment import Sampler, augment
+from rsa.data.cohort import open_cohort
 from rsa.data.phantom import patient
 from rsa.data.scans import (
     axial,
@@ -20,7 +21,7 @@ from rsa.data.scans import (
     tumour,
     write_scan,
 )
-from rsa.data.slices import Example, Grid, choose_grid, slice_all, to_mask, to_slices
+from rsa.data.slices import Example, Grid, choose_grid, preflight, to_mask, to_slices
 from rsa.device import generator
 from rsa.settings import load_settings
 
@@ -88,9 +89,11 @@ def test_odd_voxels_give_finite_slices(voxels):
 
 def test_a_placeholder_slice_is_fitted_to_the_source_unless_its_spacing_is_given(capsys):
     scan = Scan("a", np.eye(448), np.diag([-1, -1, 1, 1]))
-    ((_, (given,)),) = slice_all([scan], GRID, spacing=0.5)
+    preflight(open_cohort(scan), GRID, spacing=0.5)
+    (given,) = to_slices(scan, GRID, spacing=0.5)
     assert given.image.shape == (1, 160, 160) and not capsys.readouterr().err
-    ((_, (fitted,)),) = slice_all([scan], GRID, spacing=None)
+    preflight(open_cohort(scan), GRID, spacing=None)
+    (fitted,) = to_slices(scan, GRID)
     assert fitted.image.shape == (1, 80, 80) and "placeholder" in capsys.readouterr().err
     assert to_mask(fitted.image[None].float(), scan).voxels.shape == (448, 448)
 

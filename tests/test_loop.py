@@ -3,7 +3,8 @@ import torch
 
 from rsa import RSAError
 from rsa.device import generator, place, seeded
-from rsa.loop import Muon, fit
+from rsa.loop import fit
+from rsa.optimisers import Muon
 from rsa.settings import StepSettings, load_settings
 
 

@@ -73,7 +73,7 @@ def test_the_ddpm_and_the_controlnet_take_a_step_and_sample(settings):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="a run at 320 x 320 needs a CUDA card")
 def test_on_a_gpu_the_papers_losses_fall(study, tmp_path, monkeypatch):
     curves = {}
-    for module in ("evidential", "diffusion", "controlnet"):
+    for module in ("evidential", "diffusion"):
         monkeypatch.setattr(f"rsa.{module}.fit", lambda *args, **kw: curves.update({kw["label"]: fit(*args, **kw)}))
     # The DDPM is stopped early, so that what the ControlNet has left to learn stands out from the noise.
     steps = {"segmenter_steps": 100, "ddpm_steps": 40, "controlnet_steps": 200, "method": "rsa"}

@@ -90,9 +90,9 @@ def test_random_contrast_stays_in_range_and_makes_a_tumour_darker_about_as_often
 
 def test_ranked_edges_grow_with_the_share_and_barely_depend_on_gain(scans):
     image = scans[0][14].image[0].float()
-    few, many = (ranked_edges(image, share, 0.6) for share in (0.3, 0.9))
-    assert (few <= many).all() and 0 < few.sum() < many.sum() and not ranked_edges(0 * image, 0.5, 0.6).any()
-    assert (ranked_edges(0.6 * image, 0.3, 0.6) != few).float().mean() < 0.02
+    few, many = ranked_edges(image, (0.3, 0.9), 0.6)
+    assert (few <= many).all() and 0 < few.sum() < many.sum() and not ranked_edges(0 * image, [0.5], 0.6).any()
+    assert (ranked_edges(0.6 * image, [0.3], 0.6) != few).float().mean() < 0.02
 
 
 def test_agreement_of_two_masks_is_their_dice_and_of_many_the_pooled_one():
@@ -117,7 +117,7 @@ def test_generations_do_not_depend_on_the_batch(models, scans, plus_bundle, monk
     monkeypatch.setenv("RSA_PRECISION", "fp32")
     how = brushwork(plus_bundle.manifest.settings)
     whole = paint(models["painter"], scans[0], *how, 0)
-    monkeypatch.setattr("rsa.plus.painter.spans", lambda images: [slice(i, i + 1) for i in range(len(images))])
+    monkeypatch.setattr("rsa.device._BATCH_PIXELS", dict.fromkeys(["cpu", "cuda", "mps"], 1))
     assert torch.allclose(paint(models["painter"], scans[0], *how, 0), whole, atol=1e-3)
     assert not torch.allclose(paint(models["painter"], scans[0], *how, 1), whole, atol=1e-3)
 

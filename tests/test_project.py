@@ -18,7 +18,7 @@ from rsa.settings import NAMES, load_settings
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LAYERS = [
-    "messages threads settings device replay loop files store bundle",
+    "messages timing threads team checkpoint optimisers settings device replay loop files store bundle",
     "data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
     "data.scans data.cohort data.slices data.augment data.phantom data.slabs data.contrast",
     "edges unet diffusion controlnet evidential metrics",
@@ -28,7 +28,8 @@ LAYERS = [
     "methods training adaptation prediction scoring plots paper.tables report "
     "conversion fetching checking findings page handover",
     "paper.study paper.record paper.experiment paper.published",
-    "paper.comparison paper.ablation paper.sweep paper.parts paper.claims paper.figures reproduction lessons",
+    "paper.comparison paper.ablation paper.sweep paper.parts paper.claims paper.figures reproduction lessons "
+    "benchmarking",
     "cli",
 ]
 LEVEL = {f"rsa.{name}": level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -61,7 +61,7 @@ def edit(tmp_path, monkeypatch):
     ("file", "old", "new", "stale"),
     [
         ("data/augment.py", "0.4 * extent", "0.5 * extent", True),
-        ("loop.py", "range(5)", "range(6)", True),
+        ("optimisers.py", "range(5)", "range(6)", True),
         ("loop.py", "import math", "import cmath as math", True),
         ("loop.py", "import math", "import math\nmath.pi = 3", True),
         ("settings.py", "math.ceil", "math.floor", True),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_vectors', 'filters', 'Fisher', 'measure_fisher', 'Eata', 'adapt_eata', 'adapt_eata_balanced']
 
-# %% ../../nbs/baselines/42_eata.ipynb #4e062e8d
+# %% ../../nbs/baselines/42_eata.ipynb #a10602b4
 import math
 from collections.abc import Sequence
 from copy import deepcopy
@@ -17,12 +17,12 @@ from torch.nn import functional as F
 
 from .statistics import stack
 from .tent import Tent, adapt_by, entropy, norm_parameters, pixel_mean
+from ..checkpoint import Tensors
 from ..contract import Adapted, Models, Run, arrivals
 from ..data.slices import Example, Slice
-from ..device import autocast, device, weights
+from ..device import autocast, device, weights, within_memory
 from ..evidential import EvidentialUNet
 from ..settings import EataSettings, FisherSettings
-from ..store import Tensors
 
 # %% ../../nbs/baselines/42_eata.ipynb #6f45412f
 def class_vectors(logits: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def filters(logits: Tensor, m: Tensor | None, settings: EataSettings) -> tuple[T
         return reliable, reliable
     return reliable, reliable & (F.cosine_similarity(class_vectors(logits), m, dim=-1) < settings.epsilon)
 
-# %% ../../nbs/baselines/42_eata.ipynb #f3b5a5ec
+# %% ../../nbs/baselines/42_eata.ipynb #e0a863ad
 class Fisher(nn.Module):
     """The importance of each of `norm_parameters`, end to end."""
 
@@ -56,19 +56,20 @@ def measure_fisher(source: EvidentialUNet, examples: Sequence[Example], settings
     parameters = list(norm_parameters(model).values())
     batches = arrivals(len(examples), settings.batch_size, seed)[: math.ceil(settings.images / settings.batch_size)]
     for indices in batches:
-        with autocast():
+        with autocast(), within_memory("lower fisher_batch_size"):
             logits = model(stack(examples, indices).to(device())).logit
         gradients = torch.autograd.grad(F.binary_cross_entropy_with_logits(logits, (logits > 0).float()), parameters)
         fisher.importance += torch.cat(gradients).cpu().square() / len(batches)
     return weights(fisher)
 
-# %% ../../nbs/baselines/42_eata.ipynb #386baedb
+# %% ../../nbs/baselines/42_eata.ipynb #f2e84d2a
 @dataclass
 class Eata(Tent):
     """TENT on reliable, novel pixels, held near the source by the Fisher term."""
 
     settings: EataSettings
     fisher: Fisher
+    remembers = ("m",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

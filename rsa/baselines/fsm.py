@@ -6,7 +6,7 @@
 __all__ = ['watching', 'inversion_loss', 'invert', 'fourier_mix', 'pseudo_labels', 'compactness', 'turn', 'fsm_loss', 'train_fsm',
            'adapt_fsm']
 
-# %% ../../nbs/baselines/45_fsm.ipynb #d3a7bc9a
+# %% ../../nbs/baselines/45_fsm.ipynb #41adec45
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -18,15 +18,15 @@ from torch.nn import functional as F
 
 from ..approximation import stage_groups
 from .statistics import norms, restandardise
+from ..checkpoint import Tensors
 from ..contract import Adapted, Models, Run, pack, unpack
 from ..data.augment import Sampler
 from ..data.slices import Example, Slice
-from ..device import autocast, device, spans
+from ..device import autocast, device, in_batches
 from ..evidential import EvidentialUNet
 from ..loop import fit
-from ..messages import progress
 from ..settings import AugmentSettings, FsmSettings, InversionSettings
-from ..store import Tensors
+from ..team import shared_out
 
 # %% ../../nbs/baselines/45_fsm.ipynb #1d8b9a26
 @contextmanager
@@ -57,11 +57,12 @@ def inversion_loss(model: EvidentialUNet, images: Tensor, content: Sequence[Tens
             losses.append((ours - layer.get_buffer(stored)).norm(dim=1))
     return torch.stack(losses).sum(0)
 
-# %% ../../nbs/baselines/45_fsm.ipynb #0e66a473
+# %% ../../nbs/baselines/45_fsm.ipynb #1be06bce
 def invert(source: EvidentialUNet, slices: Sequence[Slice], settings: InversionSettings) -> Tensors:
     """The coarse (slice, 1, rows, columns) source-like images, for slices of one shape."""
-    model, images, coarse = deepcopy(source).requires_grad_(False), [each.image for each in slices], []
-    for span in spans(images, copies=4):
+    model, images = deepcopy(source).requires_grad_(False), [each.image for each in slices]
+
+    def descend(span: slice) -> Tensor:
         x = torch.stack(images[span]).to(device(), torch.float32)
         with autocast():
             content = model.encode(x, settings.levels)
@@ -69,8 +70,9 @@ def invert(source: EvidentialUNet, slices: Sequence[Slice], settings: InversionS
         for _ in range(settings.steps):
             (x.grad,) = torch.autograd.grad(inversion_loss(model, x, content, settings.content_weight).sum(), x)
             optimiser.step()
-        coarse.append(x.detach().clamp(0, 1).half().cpu())
-    return {"images": torch.cat(coarse)}
+        return x.detach().clamp(0, 1).half().cpu()
+
+    return {"images": torch.cat(list(in_batches(descend, images, copies=4)))}
 
 # %% ../../nbs/baselines/45_fsm.ipynb #647e4a96
 def fourier_mix(target: Tensor, coarse: Tensor, band: float) -> Tensor:
@@ -117,7 +119,7 @@ def fsm_loss(model: EvidentialUNet, settings: FsmSettings, upright: Tensor, turn
     contrastive = d(s, t) + (d(s, t_turned) - d(s, s_turned)) ** 2
     return settings.distillation_weight * distillation + settings.contrastive_weight * contrastive + sum(consistency)
 
-# %% ../../nbs/baselines/45_fsm.ipynb #f3e8e249
+# %% ../../nbs/baselines/45_fsm.ipynb #a5453ecf
 def train_fsm(
     source: EvidentialUNet,
     target: Sequence[Slice],
@@ -150,8 +152,11 @@ def train_fsm(
 def adapt_fsm(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """FSM."""
     source, settings, coarse = models["segmenter"], run.settings, dict[int, Tensor]()
-    for group in progress(stage_groups(target), "invert"):
-        images = run.stage(invert, source, [target[index] for index in group], settings.inversion)["images"]
-        coarse.update(zip(group, images, strict=True))
+    groups = stage_groups(target)
+    inverted = shared_out(
+        lambda group: run.stage(invert, source, [target[i] for i in group], settings.inversion), groups, "invert"
+    )
+    for group, result in zip(groups, inverted, strict=True):
+        coarse.update(zip(group, result["images"], strict=True))
     how = (run.window, settings.finetune_augment, settings.fsm, settings.stream.batch_size, run.seed)
     return unpack(run.stage(train_fsm, source, target, [coarse[index] for index in sorted(coarse)], *how), source)

@@ -26,12 +26,13 @@ def uphill(loss: Tensor, parameters: Mapping[str, Tensor], rho: float) -> dict[s
     scale = rho / (torch.cat([each.flatten() for each in gradients]).norm() + 1e-12)
     return {name: each + scale * gradient for (name, each), gradient in zip(parameters.items(), gradients, strict=True)}
 
-# %% ../../nbs/baselines/43_sar.ipynb #a072da70
+# %% ../../nbs/baselines/43_sar.ipynb #cb13332a
 @dataclass
 class Sar(Tent):
     """Sharpness-aware entropy minimisation on reliable pixels, with recovery."""
 
     settings: SarSettings
+    remembers = ("first", "running")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['norms', 'stack', 'unstack', 'restandardise', 'statistics_only', 'adapt_statistics']
 
-# %% ../../nbs/baselines/40_statistics.ipynb #3010df53
+# %% ../../nbs/baselines/40_statistics.ipynb #30f8d282
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..checkpoint import Tensors
 from ..contract import Adapted, Mode, Models, Run, arrivals, pack, unpack
 from ..data.slices import Example, Slice
-from ..device import autocast, device
+from ..device import autocast, device, within_memory
 from ..evidential import EvidentialUNet
 from ..messages import RSAError
-from ..store import Tensors
 from ..unet import trim
 
 # %% ../../nbs/baselines/40_statistics.ipynb #7c8d9047
@@ -42,7 +42,7 @@ def unstack(logits: Tensor, target: Sequence[Slice], indices: Sequence[int]) -> 
     for index, probabilities in zip(indices, logits.detach().sigmoid().half().cpu(), strict=True):
         yield index, trim(probabilities, target[index].image)
 
-# %% ../../nbs/baselines/40_statistics.ipynb #e9f77ae9
+# %% ../../nbs/baselines/40_statistics.ipynb #4701fe46
 @torch.no_grad()
 def restandardise(model: nn.Module, target: Sequence[Slice], batch_size: int, seed: int) -> list[Tensor]:
     """Replace the stored statistics by the target's. Returns each slice's probabilities by its own batch's."""
@@ -51,7 +51,7 @@ def restandardise(model: nn.Module, target: Sequence[Slice], batch_size: int, se
     for count, indices in enumerate(arrivals(len(target), batch_size, seed), start=1):
         for norm in norms(model).values():
             norm.momentum = 1 / count  # a plain mean of the batches so far
-        with autocast():
+        with autocast(), within_memory("lower stream_batch_size"):
             online.update(unstack(model(stack(target, indices).to(device())).logit, target, indices))
     model.eval()
     return [online[index] for index in range(len(target))]

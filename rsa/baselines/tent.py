@@ -6,24 +6,26 @@
 __all__ = ['entropy', 'pixel_mean', 'Learner', 'norm_parameters', 'Tent', 'learn', 'adapt_by', 'adapt_tent',
            'adapt_tent_balanced']
 
-# %% ../../nbs/baselines/41_tent.ipynb #8bbe2631
+# %% ../../nbs/baselines/41_tent.ipynb #6bf8fc3e
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .statistics import norms, restandardise, stack, unstack
-from ..contract import Adapted, Mode, Models, Run, arrivals, pack, unpack
+from ..checkpoint import Extra, Tensors, from_under, under
+from ..contract import Adapted, Mode, Models, Run, arrivals, keeping, pack, unpack
 from ..data.slices import Slice
+from ..device import device
 from ..evidential import EvidentialUNet
 from ..loop import fit
 from ..settings import LearnerSettings, LengthSettings, StepSettings
-from ..store import Tensors
 
 # %% ../../nbs/baselines/41_tent.ipynb #1be9a2ae
 def entropy(logits: Tensor) -> Tensor:
@@ -38,13 +40,14 @@ def pixel_mean(values: Tensor, keep: Tensor, logits: Tensor, balanced: bool) -> 
     means = [(values * group).sum() / group.sum() for group in groups if group.any()]
     return torch.stack(means).mean() if means else None
 
-# %% ../../nbs/baselines/41_tent.ipynb #af13f7da
+# %% ../../nbs/baselines/41_tent.ipynb #82c9eb6d
 @dataclass
 class Learner:
     """A method that learns from a stream of batches. It starts with a copy of `source`, all frozen."""
 
     source: EvidentialUNet
     settings: LearnerSettings
+    remembers: ClassVar[tuple[str, ...]] = ()  # the attributes that it carries from one batch to the next
 
     @property
     def name(self) -> str:
@@ -91,7 +94,28 @@ class Tent(Learner):
         logits = self.model(images).logit
         return logits, pixel_mean(entropy(logits), torch.ones_like(logits, dtype=torch.bool), logits, self.balanced)
 
-# %% ../../nbs/baselines/41_tent.ipynb #3dcf1314
+# %% ../../nbs/baselines/41_tent.ipynb #08360e0e
+def _memory(learner: Learner, online: dict[int, Tensor]) -> Extra:
+    def save() -> Tensors:
+        own = {name: value for name in learner.remembers if (value := getattr(learner, name)) is not None}
+        tensors = {
+            name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+            for name, value in own.items()
+        }
+        return (
+            pack(learner.result, report=learner.tally) | under("own", tensors) | under("seen", keeping(online).save())
+        )
+
+    def restore(saved: Tensors) -> None:
+        learner.result.load_state_dict(from_under("segmenter", saved))
+        learner.tally.update({name: value.item() for name, value in from_under("report", saved).items()})
+        for name, value in from_under("own", saved).items():
+            setattr(learner, name, value.to(device()) if value.ndim else value.item())
+        keeping(online).restore(from_under("seen", saved))
+
+    return Extra(save, restore)
+
+
 def learn(learner: Learner, target: Sequence[Slice], length: LengthSettings, mode: Mode, seed: int) -> Tensors:
     """Run a learner over the target."""
     settings, per_pass, online = learner.settings, math.ceil(len(target) / length.batch_size), dict[int, Tensor]()
@@ -124,6 +148,8 @@ def learn(learner: Learner, target: Sequence[Slice], length: LengthSettings, mod
         seed=seed,
         label=label,
         after=lambda step: learner.settle(step, seed),
+        extra=_memory(learner, online),
+        if_too_large="lower stream_batch_size",
     )
     final = restandardise(learner.result, target, length.batch_size, seed)
     share = sum(int((each > 0.5).sum()) for each in final) / sum(each.numel() for each in final)

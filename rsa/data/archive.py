@@ -152,7 +152,7 @@ def choose_series(case: str, offered: Sequence[Series], sequence: str | None) ->
         case if len(by_study) == 1 else f"{case}_study-{_tag(study)}": found[0] for study, found in by_study.items()
     }
 
-# %% ../../nbs/clinic/72_archive.ipynb #60dab78d
+# %% ../../nbs/clinic/72_archive.ipynb #b0641a09
 class Outlined(NamedTuple):
     """A series with the files that outline it, read as a label. `wanted` names the structures that are tumour."""
 
@@ -186,8 +186,9 @@ class Outlined(NamedTuple):
             first.voxels[other.voxels > 0] = 1
         return first
 
-    def read(self, case: str) -> Scan:
-        return self.on(self.series.read(case))
+    def read(self, case: str, blank: bool = False) -> Scan:
+        grid = self.series.read(case, blank=True)
+        return grid if blank else self.on(grid)
 
 
 def outline_files(archive: Archive) -> dict[str, list[Path]]:

@@ -125,7 +125,7 @@ def stack(planes: Sequence[Plane], case: str) -> tuple[list[Plane], Array]:
             )
     return kept, LPS_TO_RAS @ np.vstack([np.column_stack([*kept[0].steps, step, origins[0]]), [0, 0, 0, 1]])
 
-# %% ../../nbs/data/18_dicom.ipynb #fc343a69
+# %% ../../nbs/data/18_dicom.ipynb #c2b46521
 def _pixels(path: Path) -> Array:
     """The (frame, row, column) values of a file, with white the highest."""
     with discreetly(f"{damaged(path)}, or compressed in a way that pydicom cannot decode"):
@@ -161,11 +161,13 @@ class Series:
     def paths(self) -> list[Path]:
         return [planes[0].path for planes in self.images.values()]
 
-    def read(self, case: str) -> Scan:
+    def read(self, case: str, blank: bool = False) -> Scan:
         if self.fault:
             raise RSAError(self.fault)
         planes, affine = stack(self.planes, case)
         require_within_limits((*planes[0].shape, len(planes)), case)
+        if blank:
+            return Scan(case, np.broadcast_to(0, (*planes[0].shape[::-1], len(planes))), affine)
         rescaled, slices = any((each.slope, each.intercept) != (1, 0) for each in planes), []
         for path, frames in groupby(planes, key=lambda each: each.path):
             values = _pixels(path)

@@ -84,7 +84,7 @@ def displayed(scan: Scan, positions: Sequence[int]) -> Array:
     low, high = np.percentile(slices, [0.5, 99.5])
     return np.ascontiguousarray(255 * ((slices - low) / (high - low or 1)).clip(0, 1), np.uint8)
 
-# %% ../../nbs/data/10_scans.ipynb #7613ec48
+# %% ../../nbs/data/10_scans.ipynb #76507bb1
 MAX_VOXELS, MAX_SIDE = 2**29, 8192  # 512 x 512 x 2,048 is the most
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
 
@@ -97,13 +97,13 @@ def require_within_limits(shape: Sequence[int], name: str) -> None:
         )
 
 
-def from_nifti(image: nib.Nifti1Image, case: str, channel: int | None = None) -> Scan:
-    """The scan in a nibabel image, or in one channel of it."""
+def from_nifti(image: nib.Nifti1Image, case: str, channel: int | None = None, blank: bool = False) -> Scan:
+    """The scan in a nibabel image, or in one channel of it. A `blank` one has the geometry alone, and costs nothing."""
     require_within_limits(image.shape, case)
     channels = math.prod(image.shape[3:])
     if (channel is None and channels > 1) or (channel or 0) >= channels:
         raise RSAError(f"{case} has shape {image.shape}; choose its channel with --sequence, from 0 to {channels - 1}")
-    voxels = np.asarray(image.dataobj)
+    voxels = np.broadcast_to(0, image.shape[:3]) if blank else np.asarray(image.dataobj)
     if voxels.ndim > 3:
         voxels = voxels.reshape(*voxels.shape[:3], channels, order="F")[..., channel or 0].copy("K")
     unit = _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1.0)
@@ -112,13 +112,13 @@ def from_nifti(image: nib.Nifti1Image, case: str, channel: int | None = None) ->
     return Scan(case, voxels, np.diag([unit, unit, unit, 1]) @ image.affine, image.header)
 
 
-def read_scan(path: Path, case: str, channel: int | None = None) -> Scan:
+def read_scan(path: Path, case: str, channel: int | None = None, blank: bool = False) -> Scan:
     """Read a NIfTI file. Any fault is an `RSAError` that names the file."""
     try:
         image = nib.load(path, mmap=False)
         if not isinstance(image, nib.Nifti1Image):
             raise RSAError("it is not a NIfTI image")
-        return from_nifti(image, case, channel)
+        return from_nifti(image, case, channel, blank)
     except (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError, RSAError) as error:
         raise RSAError(f"cannot read {path}: {error}") from error
 

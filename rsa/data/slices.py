@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['FIELD_LIMITS_MM', 'THICKNESS_LIMITS_MM', 'SMALLEST_HEAD_MM', 'HEAD_FIELD_MM', 'Grid', 'choose_grid',
            'has_placeholder_geometry', 'pixel_size', 'image_slices', 'label_slices', 'Slice', 'Example', 'Labelled',
-           'to_slices', 'slice_all', 'with_truth', 'to_examples', 'to_mask', 'to_map']
+           'to_slices', 'to_examples', 'preflight', 'slice_cohort', 'to_mask', 'to_map']
 
-# %% ../../nbs/data/12_slices.ipynb #d1daf5bc
+# %% ../../nbs/data/12_slices.ipynb #1888bb1a
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,13 @@ from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..checkpoint import Tensors
+from .cohort import Cohort, pair, require_pairs
 from .scans import Array, Scan, axial, axial_spacing, from_axial, require_within_limits, tumour
-from ..messages import RSAError, say
+from ..messages import RSAError, progress, say
 from ..settings import GridSettings
-from ..store import Store, Tensors
+from ..store import Store
+from ..threads import in_threads
 
 # %% ../../nbs/data/12_slices.ipynb #7b391c1e
 class Grid(BaseModel, frozen=True):
@@ -97,7 +100,7 @@ def label_slices(marked: Array, shape: tuple[int, int]) -> Tensors:
     """An axial mask, resampled to (slice, 1, *shape)."""
     return {"labels": _resample(marked, shape) >= 0.5}
 
-# %% ../../nbs/data/12_slices.ipynb #d78a1759
+# %% ../../nbs/data/12_slices.ipynb #759dbe9c
 class Slice(NamedTuple):
     """An unlabelled (1, rows, columns) image, where it came from, and its (thickness, height, width) in mm."""
 
@@ -115,7 +118,7 @@ class Example(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    """A labelled cohort: its slices, and the same slices with their truth."""
+    """A cohort's slices and, if it is labelled, the same slices with their truth."""
 
     slices: list[Slice]
     examples: list[Example]
@@ -132,28 +135,36 @@ def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store
     return [Slice(image, scan.case, position, voxel) for position, image in enumerate(stack["images"])]
 
 
-def slice_all(
-    scans: Iterable[Scan], grid: Grid, spacing: float | None, store: Store | None = None
-) -> Iterator[tuple[Scan, list[Slice]]]:
-    """Each scan with its slices, one at a time, and then a remark if any pixel size had to be guessed."""
-    guessed = 0
-    for scan in scans:
-        guessed += spacing is None and not grid.resize and has_placeholder_geometry(scan)
-        yield scan, to_slices(scan, grid, spacing, store)
-    if guessed:
-        say(f"Slices with placeholder geometry ({guessed}) were fitted to a likely field of view; see --spacing.")
-
-
-def with_truth(slices: Sequence[Slice], label: Scan, store: Store) -> list[Example]:
+def to_examples(slices: Sequence[Slice], label: Scan, store: Store) -> list[Example]:
     """All the slices of one scan, each with its part of the scan's label."""
     _, rows, columns = slices[0].image.shape
     labels = store(label_slices, tumour(label), (rows, columns))["labels"]
     return [Example(each.image, marked) for each, marked in zip(slices, labels, strict=True)]
 
+# %% ../../nbs/data/12_slices.ipynb #21ea0ae3
+def preflight(cohort: Cohort, grid: Grid, spacing: float | None) -> None:
+    """Refuse a cohort for what its headers say, and remark on any pixel size that will have to be guessed."""
+    for scan in (scans := cohort.geometries()):
+        pixel_size(scan, spacing, grid)
+    if spacing is None and not grid.resize and (guessed := sum(map(has_placeholder_geometry, scans))):
+        say(f"Slices with placeholder geometry ({guessed}) were fitted to a likely field of view; see --spacing.")
 
-def to_examples(scan: Scan, label: Scan, grid: Grid, spacing: float | None, store: Store) -> list[Example]:
-    """The slices of a labelled scan."""
-    return with_truth(to_slices(scan, grid, spacing, store), label, store)
+
+def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: float | None, store: Store) -> Labelled:
+    """All the slices of a cohort. Without labels there are no examples."""
+
+    def read(case: str) -> Labelled:
+        scan, label = (images[case], None) if labels is None else pair(images, labels, case)
+        slices = to_slices(scan, grid, spacing, store)
+        return Labelled(slices, [] if label is None else to_examples(slices, label, store))
+
+    if labels is not None:
+        require_pairs(images, labels)
+    preflight(images, grid, spacing)
+    scans = list(progress(in_threads(read, images), "read", len(images)))
+    return Labelled(
+        [each for scan in scans for each in scan.slices], [each for scan in scans for each in scan.examples]
+    )
 
 # %% ../../nbs/data/12_slices.ipynb #3448a4a5
 def to_mask(probabilities: Tensor, scan: Scan) -> Scan:

@@ -120,7 +120,7 @@ class Experiment:
         seeds = f"mean ± standard deviation over seeds 0 to {count - 1}" if count > 1 else "seed 0"
         return f"Data: {study.name}, {cohort} cohort, {slices}; {self.profile} profile; {seeds}."
 
-# %% ../../nbs/paper/52_experiment.ipynb #b05c2a41
+# %% ../../nbs/paper/52_experiment.ipynb #7491633b
 def open_experiment(
     study: Location | None,
     out: Location,
@@ -136,7 +136,7 @@ def open_experiment(
     settings, store = load_settings(profile, **changes), Store.beside(folder)
     home = Path(study).expanduser().resolve() if study else phantom_folder(store, settings.protocol.phantom_patients)
     opened = open_study(home, home.name if study else "the phantom", settings, store)
-    if any(map(has_placeholder_geometry, (opened.scored.labels or {}).values())):
+    if any(map(has_placeholder_geometry, opened.scored.labels.geometries() if opened.scored.labels else ())):
         say("Some scored labels have placeholder geometry, so the tables give no distances in mm.")
         settings = override(settings, {"protocol_distances": False})
     content = (opened.name, opened.source, opened.target[:2], opened.scored[:2])

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['WITHOUT', 'RETRAINED_WITHOUT', 'ablate_parts', 'rank_agreement']
 
-# %% ../../nbs/plus/67_parts.ipynb #8ff18aeb
+# %% ../../nbs/plus/67_parts.ipynb #fec85679
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from statistics import fmean
+from typing import cast
 
 import torch
 from scipy.stats import spearmanr
@@ -20,7 +21,8 @@ from ..methods import METHODS
 from ..metrics import dice
 from .experiment import Experiment
 from .tables import SCORE_COLUMNS, Column, Row, Table, over_seeds, score_cells
-from ..plus.method import adapt_plus, label_scan, plus_rule, teach
+from ..plus.generalist import Generalist
+from ..plus.method import adapt_plus, label_scan, plus_rule, read_with, teach
 
 # %% ../../nbs/plus/67_parts.ipynb #06e08125
 WITHOUT: dict[str, Mapping[str, object]] = {
@@ -89,7 +91,7 @@ def ablate_parts(experiment: Experiment) -> Table:
         rows,
     )
 
-# %% ../../nbs/plus/67_parts.ipynb #c91cb8f4
+# %% ../../nbs/plus/67_parts.ipynb #249e092a
 _FIGURES = ("agreement", "generations", "voters", "student", "confidence")
 
 
@@ -98,14 +100,17 @@ def _reviewed(experiment: Experiment, seed: int) -> list[tuple[Mapping[str, floa
     target, run, result = experiment.study.target, experiment.run(seed), []
     adapted = adapt_plus(experiment.models(METHODS["rsa-plus"].parts, seed), target.slices, run)
     assert adapted.review
-    figures = adapted.review().figures
+    figures, student = adapted.review().figures, cast(Generalist, adapted.models["generalist"])
     for case, pairs in groupby(zip(target.slices, target.examples, strict=True), key=lambda pair: pair[0].case):
         scan, examples = zip(*pairs, strict=True)
         if (truth := torch.cat([each.label for each in examples])).any():
             result.append(
                 (
                     figures[case],
-                    dice(plus_rule(adapted.models, scan, run.settings).tumour[:, 0].numpy() > 0.5, truth.numpy()),
+                    dice(
+                        run.stage(read_with, student, list(scan), run.settings)["tumour"][:, 0].numpy() > 0.5,
+                        truth.numpy(),
+                    ),
                 )
             )
     return result

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['selected', 'Sliced', 'Study', 'is_vs_seg', 'open_study', 'phantom_folder', 'score_cohort']
 
-# %% ../../nbs/paper/50_study.ipynb #d15be252
+# %% ../../nbs/paper/50_study.ipynb #adee29e1
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,19 +16,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients, with_labels
+from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
 from ..data.phantom import make_phantom
 from ..data.scans import Scan, axial, axial_spacing, tumour
-from ..data.slices import Example, Grid, Labelled, Slice, slice_all, to_mask, with_truth
+from ..data.slices import Example, Grid, Labelled, Slice, slice_cohort, to_mask
 from ..data.vs_seg import patient_number
 from ..files import publish, staging
-from ..messages import RSAError, listed, progress, say
+from ..messages import RSAError, listed, say
 from ..metrics import Summary, score, slice_scores, summarise
 from ..settings import ProtocolSettings, Settings
 from ..store import Store, call_fingerprint
+from ..threads import in_threads
 from ..training import read_source
 
-# %% ../../nbs/paper/50_study.ipynb #a174d55d
+# %% ../../nbs/paper/50_study.ipynb #6bc160d9
 def selected(label: Scan, protocol: ProtocolSettings) -> list[int]:
     """The positions of the axial slices that the protocol uses."""
     areas = tumour(label).sum((1, 2))
@@ -38,38 +39,40 @@ def selected(label: Scan, protocol: ProtocolSettings) -> list[int]:
 
 
 class Sliced(NamedTuple):
-    """A cohort's slices, and the same slices with their truth if the cohort has labels."""
+    """A `Labelled` with the labels themselves, which are scored against on their own grids."""
 
     slices: list[Slice]
     examples: list[Example]
     labels: Cohort | None
 
 
-def _sliced(folder: Path, grid: Grid, protocol: ProtocolSettings, store: Store, need_labels: str | None) -> Sliced:
-    images, labels = open_cohort(folder), labels_within(folder)
-    if not labels:
-        if need_labels:
-            raise RSAError(f"{folder / 'labels'} does not exist; its labels are needed {need_labels}")
-        return Sliced(
-            [each for _, stack in slice_all(progress(images.values(), "read"), grid, None, store) for each in stack],
-            [],
-            None,
-        )
-    slices, examples = [], []
-    for scan, stack in slice_all(
-        (scan for scan, _ in progress(with_labels(images, labels), "read", len(images))), grid, None, store
-    ):
-        label = labels[scan.case]
-        positions, truths = selected(label, protocol), with_truth(stack, label, store)
-        slices += [stack[position] for position in positions]
-        examples += [truths[position] for position in positions]
-    if need_labels and not any(example.label.any() for example in examples):
+def _chosen(whole: Labelled, labels: Cohort, protocol: ProtocolSettings) -> Labelled:
+    if not protocol.tumour_pixels:
+        return whole
+    positions = dict(zip(labels, in_threads(lambda case: selected(labels[case], protocol), labels), strict=True))
+    kept = [index for index, each in enumerate(whole.slices) if each.position in positions[each.case]]
+    return Labelled([whole.slices[index] for index in kept], [whole.examples[index] for index in kept])
+
+
+def _require_tumour(cohort: Labelled, folder: Path, protocol: ProtocolSettings) -> None:
+    if not any(example.label.any() for example in cohort.examples):
         raise RSAError(
             f"no slice in {folder} has more than {protocol.tumour_pixels} tumour pixels (protocol_tumour_pixels)"
         )
-    return Sliced(slices, examples, labels)
 
-# %% ../../nbs/paper/50_study.ipynb #1e44a27c
+
+def _sliced(
+    folder: Path, images: Cohort, grid: Grid, protocol: ProtocolSettings, store: Store, need_labels: str | None
+) -> Sliced:
+    if not (labels := labels_within(folder)) and need_labels:
+        raise RSAError(f"{folder / 'labels'} does not exist; its labels are needed {need_labels}")
+    cohort = slice_cohort(images, labels, grid, None, store)
+    cohort = _chosen(cohort, labels, protocol) if labels else cohort
+    if need_labels:
+        _require_tumour(cohort, folder, protocol)
+    return Sliced(*cohort, labels)
+
+# %% ../../nbs/paper/50_study.ipynb #960b9b66
 @dataclass(frozen=True)
 class Study:
     """A study on the grid. `scored` is `target` itself when there is no test cohort."""
@@ -105,10 +108,11 @@ def open_study(folder: Path, name: str, settings: Settings, store: Store) -> Stu
     protocol, scoring = settings.protocol, "to score the methods"
     grid, source = read_source(cohorts["source"], labels, settings.grid, None, store)
     selecting = "to select slices (protocol_tumour_pixels)" if protocol.tumour_pixels else None
-    if selecting:
-        source = Labelled(*_sliced(folder / "source", grid, protocol, store, selecting)[:2])
-    target = _sliced(folder / "target", grid, protocol, store, selecting if "test" in cohorts else scoring)
-    scored = _sliced(folder / "test", grid, protocol, store, scoring) if "test" in cohorts else target
+    _require_tumour(source := _chosen(source, labels, protocol), folder / "source", protocol)
+    target = _sliced(
+        folder / "target", cohorts["target"], grid, protocol, store, selecting if "test" in cohorts else scoring
+    )
+    scored = _sliced(folder / "test", cohorts["test"], grid, protocol, store, scoring) if "test" in cohorts else target
     return Study(
         name, is_vs_seg({each: list(cohort) for each, cohort in cohorts.items()}), grid, source, target, scored
     )

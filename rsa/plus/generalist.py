@@ -5,23 +5,21 @@
 # %% auto #0
 __all__ = ['FoldedUNet', 'Generalist', 'train_generalist', 'consult']
 
-# %% ../../nbs/plus/61_generalist.ipynb #8e004e5d
+# %% ../../nbs/plus/61_generalist.ipynb #310ce9b0
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..checkpoint import Tensors
 from ..data.augment import Sampler
 from ..data.contrast import randomise_contrast
 from ..data.slabs import Slabs, neighbours, unstack, volume
 from ..data.slices import Slice
-from ..device import seeded, weights
-from ..evidential import EvidentialUNet, evidential_loss, predict
-from ..loop import fit
+from ..device import seeded
+from ..evidential import EvidentialUNet, fit_segmenter, predict
 from ..settings import ContrastSettings, GeneralistSettings, LossSettings, SlabSettings, SourceAugmentSettings
-from ..store import Tensors
 from ..unet import UNet, pad_to_multiple, trim
 
 # %% ../../nbs/plus/61_generalist.ipynb #f759b10b
@@ -45,7 +43,7 @@ class Generalist(EvidentialUNet):
         super().__init__([4])
         self.add_module("unet", FoldedUNet(3, self.head.in_features, widths))
 
-# %% ../../nbs/plus/61_generalist.ipynb #063a36a8
+# %% ../../nbs/plus/61_generalist.ipynb #15e09529
 def train_generalist(
     slices: Sequence[Slice],
     labels: Sequence[Tensor],
@@ -62,22 +60,11 @@ def train_generalist(
         model = Generalist(settings.widths)
     sampler = Sampler(Slabs(slices, labels, slab.reach_mm), window, augment, augment.tumour_share)
 
-    def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    def batch(random: torch.Generator) -> tuple[Tensor, Tensor]:
         slabs, y = sampler(settings.batch_size, random)
         return randomise_contrast(*unstack(slabs, slab.alone, random), contrast, random), y
 
-    steps = settings.total_steps(len(slices))
-    fit(
-        model,
-        batch,
-        partial(evidential_loss, model, loss),
-        settings,
-        steps=steps,
-        seed=seed,
-        label="generalist",
-        alike=True,
-    )
-    return weights(model)
+    return fit_segmenter(model, batch, len(slices), loss, settings, seed, "generalist")
 
 # %% ../../nbs/plus/61_generalist.ipynb #b576ca9c
 def consult(model: nn.Module, scan: Sequence[Slice], reach_mm: float) -> tuple[Tensor, Tensor]:

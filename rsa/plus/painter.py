@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TIMESTEPS', 'ranked_edges', 'Painter', 'train_painter', 'paint', 'brushwork']
 
-# %% ../../nbs/plus/62_painter.ipynb #501fac79
+# %% ../../nbs/plus/62_painter.ipynb #58999cbd
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,18 +15,18 @@ import torch
 from diffusers.schedulers.scheduling_ddim import DDIMScheduler
 from torch import Tensor, nn
 
+from ..checkpoint import Tensors
 from ..data.augment import Sampler
 from ..data.contrast import randomise_contrast
 from ..data.slabs import Slabs, neighbours, unstack
 from ..data.slices import Slice
-from ..device import autocast, device, generator, seeded, spans, weights
-from ..diffusion import ddim, draw_noise
-from ..loop import fit
+from ..device import autocast, device, generator, in_batches, seeded
+from ..diffusion import ddim, draw_noise, fit_denoiser
 from .generalist import FoldedUNet
 from ..settings import ContrastSettings, PainterSettings, Settings, SlabSettings, SourceAugmentSettings
-from ..store import Tensors
+from ..threads import in_threads
 
-# %% ../../nbs/plus/62_painter.ipynb #408f2851
+# %% ../../nbs/plus/62_painter.ipynb #8adebf80
 _LEVELS, _FLOOR, _WEAK = (
     2000,
     60,
@@ -34,14 +34,14 @@ _LEVELS, _FLOOR, _WEAK = (
 )  # white, in Canny's integers; the faintest ridge; the low threshold over the high
 
 
-def ranked_edges(image: Tensor, share: float, blur: float) -> Tensor:
-    """The Canny edges of a (rows, columns) image, grown from the strongest `share` of its ridges."""
+def ranked_edges(image: Tensor, shares: Sequence[float], blur: float) -> Tensor:
+    """(share, rows, columns) Canny edges of an image, grown from each share of its strongest ridges."""
     smooth = cv2.GaussianBlur(_LEVELS * image.float().numpy(), (5, 5), blur)
     dx, dy = (cv2.Sobel(smooth, cv2.CV_32F, *order).astype(np.int16) for order in ((1, 0), (0, 1)))
     ridges = cv2.Canny(dx, dy, _FLOOR, _FLOOR, L2gradient=True) > 0
-    strengths = np.sort(np.hypot(dx[ridges], dy[ridges]))
-    high = float(strengths[int((1 - share) * (len(strengths) - 1))]) if ridges.any() else _FLOOR
-    return torch.from_numpy(cv2.Canny(dx, dy, _WEAK * high, high, L2gradient=True) > 0).float()
+    strengths = np.sort(np.hypot(dx[ridges], dy[ridges])) if ridges.any() else np.array([_FLOOR])
+    highs = (float(strengths[int((1 - share) * (len(strengths) - 1))]) for share in shares)
+    return torch.from_numpy(np.stack([cv2.Canny(dx, dy, _WEAK * high, high, L2gradient=True) > 0 for high in highs]))
 
 # %% ../../nbs/plus/62_painter.ipynb #7aaeab7c
 TIMESTEPS = 1000
@@ -68,7 +68,7 @@ class Painter(nn.Module):
         signal = self.signal[t].view(-1, 1, 1, 1).expand_as(noisy)
         return self.unet(torch.cat([signal * noisy, signal, edges], dim=1)).float()
 
-# %% ../../nbs/plus/62_painter.ipynb #f12f85a2
+# %% ../../nbs/plus/62_painter.ipynb #93ba0b84
 def train_painter(
     slices: Sequence[Slice],
     labels: Sequence[Tensor],
@@ -91,36 +91,39 @@ def train_painter(
             *sorted([settings.fewest_edges, settings.most_edges]), generator=random
         )
         foreign = zip(randomise_contrast(images, masks, contrast, random), shares.tolist(), strict=True)
-        edges = torch.stack(
-            [ranked_edges(image, share, settings.edge_blur) for three, share in foreign for image in three]
+        edges = torch.cat(
+            [ranked_edges(image, [share], settings.edge_blur) for three, share in foreign for image in three]
         )
-        return edges.view_as(images), 2 * images[:, 1:2] - 1, y, *draw_noise(y, TIMESTEPS, settings, random)
+        return edges.view_as(images).float(), 2 * images[:, 1:2] - 1, y, *draw_noise(y, TIMESTEPS, settings, random)
 
     def loss(edges: Tensor, clean: Tensor, y: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         error = model(model.process.add_noise(clean, noise, t), t, edges) - clean
         return ((1 + (settings.tumour_weight - 1) * y) * error**2).mean()
 
-    fit(model, batch, loss, settings, steps=settings.total_steps(len(slices)), seed=seed, label="painter", alike=True)
-    return weights(model)
+    return fit_denoiser(model, batch, loss, len(slices), settings, seed, "painter")
 
-# %% ../../nbs/plus/62_painter.ipynb #24aeb595
+# %% ../../nbs/plus/62_painter.ipynb #fb131f47
 @torch.no_grad()
 def paint(
     model: Painter, scan: Sequence[Slice], reach_mm: float, blur: float, shares: Sequence[float], steps: int, seed: int
 ) -> Tensor:
     """(generation, slice, rows, columns) source-like images of one scan, a generation for each share of edges."""
-    around, generations = torch.tensor(neighbours(scan, reach_mm)), []
-    for number, share in enumerate(shares):
-        edges, mirror = torch.stack([ranked_edges(each.image[0], share, blur) for each in scan]), [-1] * (number % 2)
-        drawn = []
-        for span in spans([each.image for each in scan]):
-            streams = (generator("paint", seed, each.case, each.position, number) for each in scan[span])
-            noise = torch.stack([torch.randn(scan[0].image.shape, generator=stream) for stream in streams])
-            denoise = partial(model, edges=edges[around[span]].flip(mirror).to(device()))
-            with autocast():
-                drawn.append(ddim(denoise, model.process, noise.to(device()), steps).flip(mirror).cpu())
-        generations.append(torch.cat(drawn)[:, 0])
-    return torch.stack(generations)
+    around, images = torch.tensor(neighbours(scan, reach_mm)), [each.image for each in scan]
+    edges = torch.stack(list(in_threads(lambda image: ranked_edges(image[0], shares, blur), images)), dim=1)
+
+    def draw(number: int, span: slice) -> Tensor:
+        streams, mirror = (
+            (generator("paint", seed, each.case, each.position, number) for each in scan[span]),
+            [-1] * (number % 2),
+        )
+        noise = torch.stack([torch.randn(images[0].shape, generator=stream) for stream in streams])
+        denoise = partial(model, edges=edges[number, around[span]].to(device()).flip(mirror).float())
+        with autocast():
+            return ddim(denoise, model.process, noise.to(device()), steps).flip(mirror).cpu()
+
+    return torch.stack(
+        [torch.cat(list(in_batches(partial(draw, number), images)))[:, 0] for number in range(len(shares))]
+    )
 
 
 def brushwork(settings: Settings) -> tuple[float, float, Sequence[float], int]:

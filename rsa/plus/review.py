@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Case', 'measure', 'warn', 'review']
 
-# %% ../../nbs/plus/66_review.ipynb #99b84c5b
+# %% ../../nbs/plus/66_review.ipynb #015fcbe8
 import math
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -19,6 +19,7 @@ from ..contract import Review
 from ..data.slices import Slice
 from .votes import Votes, agreement
 from ..settings import ReviewSettings
+from ..team import shared_out
 
 # %% ../../nbs/plus/66_review.ipynb #da4d2746
 class Case(NamedTuple):
@@ -77,7 +78,7 @@ def warn(figures: Sequence[dict[str, float]], settings: ReviewSettings) -> list[
         )
     return warnings
 
-# %% ../../nbs/plus/66_review.ipynb #2adb09b3
+# %% ../../nbs/plus/66_review.ipynb #560096fa
 _CAPTIONS = (
     "scan",
     "painted from few edges",
@@ -93,16 +94,19 @@ def review(
     cases: Sequence[Case],
     admitted: Sequence[int],
     segment: Callable[[Sequence[Slice]], Tensor],
-    repaint: Callable[[Sequence[Slice]], Tensor],
+    repaint: Callable[[Sequence[Slice], int], Tensor],
     settings: ReviewSettings,
 ) -> Review:
-    """The review of an adaptation. `segment` gives a scan's adapted mask, and `repaint` its generations."""
-    figures = [measure(case, segment(case.scan), index in admitted) for index, case in enumerate(cases)]
+    """The review of an adaptation. `segment` gives a scan's adapted mask, and `repaint` the generations of a slice."""
+    masks = shared_out(segment, [case.scan for case in cases], "review")
+    figures = [
+        measure(case, mask, index in admitted) for index, (case, mask) in enumerate(zip(cases, masks, strict=True))
+    ]
     order, pictures = sorted(range(len(cases)), key=lambda index: figures[index]["agreement"]), {}
     for rank in np.linspace(0, len(cases) - 1, min(settings.pictures, len(cases))):
         scan, votes, label, _ = cases[order[round(rank)]]
         at = int(votes.joint(0.5).square().sum((1, 2)).argmax())
-        image, (few, *_, many) = scan[at].image, repaint(scan)[:, at].clone()
+        image, (few, *_, many) = scan[at].image, repaint(scan, at)
         plain = [(each, None) for each in (image, few, many, votes.painted[at], votes.direct[at])]
         pictures[scan[at].case] = [*plain, (image, label[at]), (image, segment(scan)[at].clone())]
     return Review(

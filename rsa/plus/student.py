@@ -5,24 +5,21 @@
 # %% auto #0
 __all__ = ['confidence', 'admit', 'train_student']
 
-# %% ../../nbs/plus/65_student.ipynb #3b20b2f1
+# %% ../../nbs/plus/65_student.ipynb #4a90c2bd
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..checkpoint import Tensors
 from ..data.augment import Sampler
 from ..data.contrast import degrade
 from ..data.slabs import Slabs, unstack
 from ..data.slices import Slice
-from ..device import weights
-from ..evidential import evidential_loss
-from ..loop import fit
+from ..evidential import fit_segmenter
 from .generalist import Generalist
 from ..settings import AugmentSettings, GateSettings, LossSettings, SlabSettings, StudentSettings
-from ..store import Tensors
 
 # %% ../../nbs/plus/65_student.ipynb #8f97d12b
 def confidence(votes: Tensor, label: Tensor) -> float:
@@ -35,7 +32,7 @@ def admit(confidences: Sequence[float], settings: GateSettings) -> list[int]:
     ranked = sorted((index for index, each in enumerate(confidences) if each), key=lambda index: -confidences[index])
     return sorted(ranked[: max(settings.scans, round(settings.share * len(ranked)))])
 
-# %% ../../nbs/plus/65_student.ipynb #ce478621
+# %% ../../nbs/plus/65_student.ipynb #a6ee6393
 def train_student(
     generalist: Generalist,
     slices: Sequence[Slice],
@@ -53,19 +50,8 @@ def train_student(
         Sampler(Slabs(slices, labels, slab.reach_mm), window, augment, settings.tumour_share),
     )
 
-    def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    def batch(random: torch.Generator) -> tuple[Tensor, Tensor]:
         slabs, y = sampler(settings.batch_size, random)
         return degrade(unstack(slabs, slab.alone, random)[0], random), y
 
-    steps = settings.total_steps(len(slices))
-    fit(
-        model,
-        batch,
-        partial(evidential_loss, model, loss),
-        settings,
-        steps=steps,
-        seed=seed,
-        label="student",
-        alike=True,
-    )
-    return weights(model)
+    return fit_segmenter(model, batch, len(slices), loss, settings, seed, "student")

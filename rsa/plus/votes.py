@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['agreement', 'poll_generations', 'poll_generalist', 'Votes', 'poll']
 
-# %% ../../nbs/plus/63_votes.ipynb #79046669
+# %% ../../nbs/plus/63_votes.ipynb #24fbee06
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint import Tensors
 from ..contract import Models, Run
 from ..data.slices import Slice
 from ..evidential import predict
 from .generalist import consult
 from .painter import Painter, brushwork, paint
-from ..store import Tensors
 
 # %% ../../nbs/plus/63_votes.ipynb #6217bed5
 def agreement(maps: Tensor) -> float:

@@ -1,0 +1,133 @@
+"""Every shortcut gives the plain answer, and running out of memory is survived or explained. No test times anything."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rsa
+from rsa import cli
+from rsa.benchmarking import differences
+from rsa.controlnet import Translator, train_controlnet
+from rsa.data.cohort import open_cohort
+from rsa.data.slices import Example, to_slices
+from rsa.device import device, generator
+from rsa.diffusion import train_ddpm
+from rsa.evidential import EvidentialUNet, train_segmenter
+from rsa.methods import load_grid, load_models
+from rsa.replay import repays_compiling
+from rsa.settings import load_settings
+
+IMAGES = torch.rand(6, 1, 16, 16, generator=generator(0))
+EXAMPLES = [Example(image, image > 0.7) for image in IMAGES]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp32", 1e-4)])
+def test_trained_networks_give_the_plain_output(study, bundle, plus_bundle, monkeypatch, precision, tolerance):
+    monkeypatch.setenv("RSA_PRECISION", precision)
+    models = load_models(bundle, ["segmenter", "translator"]) | load_models(plus_bundle, ["painter"])
+    slices = to_slices(open_cohort(study / "source")["source-00"], load_grid(bundle))[10:18]
+    apart = differences(models, slices, bundle.manifest.settings)
+    assert len(apart) == 3 and max(apart.values()) < tolerance
+
+
+def trained(**changes):
+    """A DDPM, its ControlNet and a segmenter after two steps."""
+    short = {
+        f"{n}_{k}": v for n in ("ddpm", "controlnet", "segmenter") for k, v in (("steps", 2), ("optimiser", "sgd"))
+    }
+    settings = load_settings("smoke", **short, **changes)
+    data = EXAMPLES, (16, 16), settings.source_augment
+    ddpm = train_ddpm(*data, settings.denoiser, settings.ddpm, 0)
+    controlnet = train_controlnet(ddpm, *data, settings.source_edges, settings.denoiser, settings.controlnet, 0)
+    return controlnet, train_segmenter(*data, settings.loss, settings.segmenter, 0)
+
+
+def test_several_passes_train_what_one_does(monkeypatch):
+    monkeypatch.setenv("RSA_PRECISION", "fp32")
+    torch.testing.assert_close(trained(ddpm_passes=3, controlnet_passes=99), trained(), atol=1e-6, rtol=0)
+
+
+def test_compiled_steps_train_and_translate_what_plain_ones_do(study, bundle, tmp_path, monkeypatch):
+    """The graphs are traced as on a GPU, whole, and then run without generating code for them."""
+    monkeypatch.setenv("RSA_PRECISION", "fp32")
+    graphs, scan = [], open_cohort(study / "target")["target-00"]
+
+    def generations(name):
+        rsa.adapt(bundle, scan, tmp_path / name / "out", finetune_steps=1)
+        return {path.name: load_file(path) for path in tmp_path.glob(f"{name}/rsa-work/generate*")}
+
+    expected = trained(), generations("plain")
+    monkeypatch.setenv("RSA_COMPILE", "yes")
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    torch.testing.assert_close(trained(), expected[0], atol=1e-6, rtol=0)
+    count = len(graphs)
+    torch.testing.assert_close(generations("compiled"), expected[1], atol=1, rtol=0)
+    assert 3 <= count < len(graphs)
+
+
+def test_on_a_gpu_only_long_jobs_are_compiled(monkeypatch):
+    monkeypatch.setattr("rsa.replay.device", lambda: torch.device("cuda"))
+    paper, gpu = load_settings("paper"), load_settings("gpu")
+    with torch.device("meta"):
+        large, small = (Translator(each.denoiser, each.controlnet.edge_widths) for each in (paper, gpu))
+    assert repays_compiling(large, 1493 * 300 * 320**2) and not repays_compiling(large, 5 * 300 * 320**2)
+    assert not repays_compiling(small, gpu.controlnet.steps * gpu.controlnet.batch_size * gpu.grid.window_pixels)
+
+
+@pytest.fixture
+def small_memory(monkeypatch):
+    """Have the segmenter run out of memory on more images than some number."""
+    monkeypatch.setattr("rsa.device._BATCH_PIXELS", {device().type: 2**21})
+    real = EvidentialUNet.forward
+
+    def limit(images):
+        def forward(self, batch):
+            if len(batch) > images:
+                raise torch.OutOfMemoryError
+            return real(self, batch)
+
+        monkeypatch.setattr(EvidentialUNet, "forward", forward)
+
+    return limit
+
+
+def test_inference_lowers_its_batch_and_goes_on(study, bundle, small_memory, capsys, monkeypatch):
+    monkeypatch.setenv("RSA_PRECISION", "fp32")
+    expected = rsa.segment(bundle, study / "source")
+    small_memory(5)
+    assert rsa.evaluate(rsa.segment(bundle, study / "source"), expected).patient.dice > 99.9
+    assert capsys.readouterr().err.count("ran out of memory") == 3, "28, 14 and 7 fail, and only once"
+    small_memory(0)
+    with pytest.raises(rsa.RSAError, match="even one slice"):
+        rsa.segment(bundle, study / "source")
+
+
+def test_training_names_the_setting_to_change(study, bundle, tmp_path, small_memory, refusal, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    small_memory(5)
+    train = ("train", study / "source", "--out", tmp_path / "out", "--profile", "smoke", "--method", "rsa")
+    assert "lower segmenter_batch_size" in refusal(*train)
+    assert "lower stream_batch_size" in refusal(
+        "adapt", bundle.folder, study / "target", "--out", tmp_path / "out", "--method", "tent"
+    )
+    monkeypatch.setattr("rsa.diffusion.diffusion_loss", too_large)
+    assert "raise ddpm_passes" in refusal(*train, "--set", "segmenter_batch_size=2", "--set", "segmenter_steps=1")
+
+
+def test_the_benchmark_reports_every_stage_beside_its_baseline(monkeypatch, capsys):
+    monkeypatch.setattr(rsa, "benchmark", partial(rsa.benchmark, shape=(64, 64, 3)), raising=False)
+    assert cli.main(["benchmark", "--profile", "smoke", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    names = " ".join(each["stage"] for each in result["stages"])
+    assert all(
+        word in names for word in ("read", "edges", "ddpm", "controlnet", "translate", "select", "finetune", "score")
+    )
+    assert all(each["ratio"] == each["plain"]["seconds"] / each["ours"]["seconds"] > 0 for each in result["stages"])
+    assert result["processor"] and all(each["ours"]["gigabytes"] > 0 for each in result["stages"])

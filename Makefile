@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test reproduce lab export
+.PHONY: install test reproduce lab docs export wheel-test
 
 install: $(INSTALLED)
 
@@ -23,6 +23,14 @@ reproduce: install
 
 lab: install
 	$(BIN)/jupyter lab nbs
+
+# The notebooks as a site, in _docs. Without this guard nbdev would try to install Quarto with sudo.
+docs: install
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH: see https://quarto.org" >&2; exit 1; }
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
+
+wheel-test:
+	PYTHON=$(PYTHON) .ci/wheel
 
 # After editing a notebook: tidy it and regenerate its module.
 export: install

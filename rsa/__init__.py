@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from rsa.checking import check
     from rsa.conversion import convert
     from rsa.fetching import fetch
+    from rsa.data.cohort import open_cohort
     from rsa.data.phantom import make_phantom
+    from rsa.data.pictures import show
     from rsa.data.scans import Scan
     from rsa.messages import RSAError
     from rsa.prediction import segment
@@ -30,8 +32,10 @@ __all__ = [
     "evaluate",
     "fetch",
     "make_phantom",
+    "open_cohort",
     "reproduce",
     "segment",
+    "show",
     "train",
 ]
 
@@ -47,8 +51,10 @@ _HOMES = {
     "evaluate": "scoring",
     "fetch": "fetching",
     "make_phantom": "data.phantom",
+    "open_cohort": "data.cohort",
     "reproduce": "reproduction",
     "segment": "prediction",
+    "show": "data.pictures",
     "train": "training",
 }
 

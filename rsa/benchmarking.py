@@ -6,7 +6,7 @@
 __all__ = ['SCANS', 'SOURCE_SLICES', 'TARGET_SLICES', 'PAPER_SLICES', 'PLAIN_STEPS', 'Bench', 'set_up', 'Stage', 'plainly',
            'differences', 'Row', 'Benchmark', 'benchmark']
 
-# %% ../nbs/speed/95_benchmark.ipynb #08faff71
+# %% ../nbs/speed/95_benchmark.ipynb #ad9056f8
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ from .diffusion import train_ddpm
 from .edges import target_edges
 from .evidential import predict, train_segmenter
 from .finetune import finetune_centralized
-from .messages import progress
+from .messages import as_columns, as_markdown, progress
 from .methods import PARTS, assemble
 from .paper.record import hardware
 from .plus.generalist import consult, train_generalist
@@ -226,7 +226,7 @@ def differences(models: Models, slices: Any, settings: Settings) -> dict[str, fl
     with plainly(models):
         return {name: float((plain - ours[name]).abs().mean()) for name, plain in outputs().items()}
 
-# %% ../nbs/speed/95_benchmark.ipynb #9cfd80e1
+# %% ../nbs/speed/95_benchmark.ipynb #bf9a0758
 class Row(NamedTuple):
     """One stage, with seconds for each unit."""
 
@@ -301,17 +301,10 @@ class Benchmark:
         ]
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [
-                *(name.ljust(41) + "".join(cell.rjust(17) for cell in cells) for name, *cells in self._cells()),
-                "",
-                *self._notes(),
-            ]
-        )
+        return "\n".join([as_columns(self._cells()), "", *self._notes()])
 
     def _repr_markdown_(self) -> str:
-        head, *body = (f"| {' | '.join(cells)} |" for cells in self._cells())
-        return "\n".join([head, "|---" + "|--:" * 4 + "|", *body, "", "\n\n".join(self._notes())])
+        return "\n\n".join([as_markdown(self._cells()), *self._notes()])
 
 # %% ../nbs/speed/95_benchmark.ipynb #b0dc8855
 def _time(stage: Stage, bench: Bench, baselines: dict[object, Timed]) -> Row:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['THUMBNAIL', 'MOST_SHOWN', 'Seen', 'inspect', 'Inspected', 'Checked', 'check']
 
-# %% ../nbs/clinic/79_checking.ipynb #ea8c3c1d
+# %% ../nbs/clinic/79_checking.ipynb #e699f1d8
 import base64
 import hashlib
 import html
@@ -19,20 +19,20 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from matplotlib.figure import Figure
 
 from .data.cohort import Cohort, Names, Scans, labels_within, open_cohort, shared_patients
 from .data.measure import is_oriented
-from .data.scans import Array, Scan, axial, axial_spacing, displayed, require_same_grid, tumour
+from .data.pictures import telling_slices, thumbnail
+from .data.scans import Array, Scan, axial, axial_spacing, require_same_grid, tumour
 from .data.slices import has_placeholder_geometry, pixel_size
 from .files import Location, output_folder, write_file
 from .messages import RSAError, listed, progress
 from .plots import shortened
 from .threads import in_threads
 
-# %% ../nbs/clinic/79_checking.ipynb #4f889bbd
+# %% ../nbs/clinic/79_checking.ipynb #592f0104
 THUMBNAIL, MOST_SHOWN = 160, 96
 
 
@@ -49,18 +49,6 @@ class Seen:
     remarks: list[str] = field(default_factory=list)
 
 
-def _thumbnail(scan: Scan, marked: Array | None, pixel: tuple[float, float]) -> Array:
-    at = int(marked.sum((1, 2)).argmax()) if marked is not None and marked.any() else len(axial(scan)) // 2
-    (grey,) = displayed(scan, [at])
-    extent = np.multiply(grey.shape, pixel)
-    size = np.maximum(1, (THUMBNAIL * extent / extent.max()).round().astype(int))[::-1].tolist()
-    picture = cv2.cvtColor(cv2.resize(grey, size, interpolation=cv2.INTER_AREA), cv2.COLOR_GRAY2RGB)
-    if marked is not None:
-        small = (cv2.resize(marked[at].astype(np.float32), size, interpolation=cv2.INTER_AREA) > 0).astype(np.uint8)
-        picture[cv2.dilate(small, np.ones((3, 3))) > small] = (255, 140, 0)
-    return picture
-
-
 def _remarks(scan: Scan, spacing: float | None) -> list[str]:
     voxels = axial(scan)
     holds = {
@@ -71,7 +59,7 @@ def _remarks(scan: Scan, spacing: float | None) -> list[str]:
     }
     return [remark for remark in holds if holds[remark]]
 
-# %% ../nbs/clinic/79_checking.ipynb #c023c5f6
+# %% ../nbs/clinic/79_checking.ipynb #6c78a209
 def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | None) -> Seen:
     """Read one case, and note its faults in place of raising them."""
     seen, marked = Seen(case), None
@@ -91,7 +79,7 @@ def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | N
             seen.remarks += ["with an empty label"] * (not seen.tumour_slices)
     except RSAError as error:
         seen.problems.append(str(error))
-    seen.thumbnail = _thumbnail(scan, marked, pixel)
+    seen.thumbnail = thumbnail(scan, telling_slices(scan, marked, 1)[0], marked, THUMBNAIL)
     return seen
 
 # %% ../nbs/clinic/79_checking.ipynb #ae39ff6e

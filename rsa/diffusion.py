@@ -84,7 +84,7 @@ def draw_noise(
     level = torch.where(chance < settings.pure_noise, 1, level ** (1 / settings.skew))
     return (level * timesteps).long().clamp(max=timesteps - 1), torch.randn(images.shape, generator=random)
 
-# %% ../nbs/03_diffusion.ipynb #7951fa80
+# %% ../nbs/03_diffusion.ipynb #3382f597
 def fit_denoiser(
     model: nn.Module,
     batch: Callable[[int, torch.Generator], Sequence[Tensor]],
@@ -110,7 +110,7 @@ def fit_denoiser(
     )
     return weights(model)
 
-
+# %% ../nbs/03_diffusion.ipynb #805b302b
 def train_ddpm(
     examples: Sequence[Example],
     window: tuple[int, int],

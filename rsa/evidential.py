@@ -98,7 +98,7 @@ def evidential_loss(model: EvidentialUNet, settings: LossSettings, images: Tenso
     nig = model(images)
     return segmentation_loss(nig, y) + settings.un_weight * uncertainty_loss(nig, y, settings.lambda_)
 
-# %% ../nbs/05_evidential.ipynb #bb4511f9
+# %% ../nbs/05_evidential.ipynb #a360a48e
 def fit_segmenter(
     model: EvidentialUNet,
     batch: Callable[[torch.Generator], tuple[Tensor, Tensor]],
@@ -122,7 +122,7 @@ def fit_segmenter(
     )
     return weights(model)
 
-
+# %% ../nbs/05_evidential.ipynb #8cf8c53c
 def train_segmenter(
     examples: Sequence[Example],
     window: tuple[int, int],

@@ -96,7 +96,7 @@ def finetune_by_batch(
     )
     return pack(model, [online[index] for index in range(len(target))])
 
-# %% ../nbs/07_finetune.ipynb #af95917c
+# %% ../nbs/07_finetune.ipynb #00364ef0
 class NothingAccepted(RSAError):
     """No target slice passed the consistency test."""
 
@@ -114,7 +114,7 @@ class NothingAccepted(RSAError):
             f"{advice} (target_edges_n, target_edges_lowest, target_edges_highest)"
         )
 
-
+# %% ../nbs/07_finetune.ipynb #2a07bf10
 def finetune(
     source: EvidentialUNet, target: Sequence[Slice], accepted: Mapping[int, Approximation], run: Run
 ) -> Adapted:

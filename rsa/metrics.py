@@ -35,7 +35,7 @@ def distances(prediction: Mask, truth: Mask, spacing: Sequence[float]) -> tuple[
     ]
     return float(np.mean([each.mean() for each in directed])), float(max(np.percentile(each, 95) for each in directed))
 
-# %% ../nbs/08_metrics.ipynb #920e0cd5
+# %% ../nbs/08_metrics.ipynb #aef785ff
 SLICE_MISS_MM = 10.0
 
 
@@ -63,7 +63,7 @@ def slice_scores(prediction: Mask, truth: Mask, spacing: Sequence[float]) -> lis
     """A score for each slice of two (slice, row, column) masks."""
     return [score(*pair, spacing[1:], SLICE_MISS_MM) for pair in zip(prediction, truth, strict=True)]
 
-
+# %% ../nbs/08_metrics.ipynb #a768ccb4
 @dataclass(frozen=True)
 class Summary:
     """Means over the `count` slices or patients that hold tumour. A mean of nothing is NaN."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scores', 'evaluate']
 
-# %% ../nbs/24_scoring.ipynb #b08aacb6
+# %% ../nbs/24_scoring.ipynb #be24948f
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 from .data.cohort import Names, Scans, open_cohort, pair, require_pairs
 from .data.scans import axial_spacing, tumour
 from .data.slices import has_placeholder_geometry, pixel_size
-from .messages import progress, say
+from .messages import as_columns, as_markdown, progress, say
 from .metrics import Score, Summary, score, slice_scores, summarise
 from .threads import in_threads
 
-# %% ../nbs/24_scoring.ipynb #738ccb98
+# %% ../nbs/24_scoring.ipynb #8ea5818c
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
@@ -37,12 +37,18 @@ class Scores:
         cases = {case: each._asdict() for case, each in self.cases.items()}
         return _plain({"slice": asdict(self.slice), "patient": asdict(self.patient), "cases": cases})
 
-    def __repr__(self) -> str:
+    def _rows(self) -> list[list[str]]:
         rows = [["scoring", "Dice (%)", "ASSD (mm)", "HD95 (mm)", "misses", "false alarms"]]
         for name, each in (("slice", self.slice), ("patient", self.patient)):
             means = ["-" if math.isnan(mean) else f"{mean:.2f}" for mean in (each.dice, each.assd, each.hd95)]
             rows.append([name, *means, f"{each.misses} of {each.count}", f"{each.false_alarms} of {each.tumour_free}"])
-        return "\n".join(name.ljust(8) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
+        return rows
+
+    def __repr__(self) -> str:
+        return as_columns(self._rows())
+
+    def _repr_markdown_(self) -> str:
+        return as_markdown(self._rows())
 
 # %% ../nbs/24_scoring.ipynb #a2d88e2a
 def evaluate(

@@ -140,6 +140,10 @@ def test_a_part_of_a_collection_can_be_named(tmp_path):
     assert open_cohort(bids / "derivatives/manual_segmentation_masks_of_T1w", "labels")["sub-001"].voxels.max() == 1
 
 
+def test_masks_written_inside_a_plain_folder_do_not_hide_its_scans(tmp_path):
+    assert open_cohort(build(tmp_path, {"a": 5, "labels/a": (1,)}))["a"].voxels.max() == 5
+
+
 def test_a_brain_mask_is_not_taken_for_a_tumour(tmp_path):
     folder = build(tmp_path, {name: each for name, each in LAYOUTS["BIDS"][0].items() if "lesion" not in name})
     with pytest.raises(rsa.RSAError, match="masks of brain"):

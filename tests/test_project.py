@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import rsa
 from rsa import cli, reproduction
 from rsa.methods import METHODS
 from rsa.settings import NAMES, load_settings
@@ -19,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LAYERS = [
     "messages timing threads team checkpoint optimisers settings device replay loop files store bundle",
-    "data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
+    "data.pictures data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
     "data.scans data.cohort data.slices data.augment data.phantom data.slabs data.contrast",
     "edges unet diffusion controlnet evidential metrics",
     "contract approximation finetune "
@@ -103,3 +105,27 @@ def test_a_notebook_saves_no_error_and_no_local_path(path):
     texts = str([(output.get("text"), output.get("data", {}).get("text/plain")) for output in outputs])
     assert all(output["output_type"] != "error" for output in outputs)
     assert not any(start in texts for start in (str(ROOT), "/tmp/", "/home/", "/Users/", "site-packages"))
+
+
+@pytest.mark.parametrize("path", [*NOTEBOOKS, *ROOT.glob("*.md"), *ROOT.glob("[df]*/*.md")], ids=lambda path: path.stem)
+def test_every_link_leads_somewhere(path):
+    text = path.read_text()
+    if path.suffix == ".ipynb":
+        text = "".join("".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
+    for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)\s]+)\)", text)):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+
+
+def test_every_setting_is_used():
+    code = "".join(text for name, text in exported(ROOT).items() if name != "rsa.settings")
+    used = set(re.findall(r'[."](\w+?)_?\b', code)) | {"epochs"}  # `total_steps` reads the epochs
+    assert not [name for name, (group, field) in NAMES.items() if not {group, field} <= used and "_values" not in field]
+
+
+def test_the_api_reference_has_every_public_name():
+    text = (ROOT / "nbs" / "api.ipynb").read_text()
+    assert all(f"show_doc(rsa.{name})" in text and getattr(rsa, name) for name in rsa.__all__)

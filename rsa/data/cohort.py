@@ -6,7 +6,7 @@
 __all__ = ['Part', 'Scans', 'Names', 'Stored', 'Cohort', 'Nifti', 'as_names', 'open_cohort', 'labels_within', 'require_pairs',
            'pair', 'patient_of', 'shared_patients', 'existing_files', 'draft_scan', 'write_cohort', 'require_apart']
 
-# %% ../../nbs/data/11_cohort.ipynb #d4bd8670
+# %% ../../nbs/data/11_cohort.ipynb #104a1bdd
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,12 +18,13 @@ import nibabel as nib
 
 from .archive import Outlined, choose_series, outline_files, survey
 from .layouts import PLAIN, Entry, Listing, list_nifti, pick, tumour_values
+from .pictures import Pictures, telling_slices, thumbnail
 from .scans import Scan, from_nifti, keep_values, read_scan, require_same_grid, same, write_scan
 from .vs_seg import patient_number
 from ..files import Location, all_or_none
 from ..messages import RSAError, listed, say
 
-# %% ../../nbs/data/11_cohort.ipynb #aff23808
+# %% ../../nbs/data/11_cohort.ipynb #5e91bc9a
 class Stored(Protocol):
     """A scan on disk."""
 
@@ -57,6 +58,11 @@ class Cohort(Mapping[str, Scan]):
 
     def __repr__(self) -> str:
         return f"Cohort({listed(self)})"
+
+    def _repr_html_(self) -> str:
+        first = [self[case] for case in list(self)[:8]]
+        panels = [(scan.case, thumbnail(scan, telling_slices(scan, None, 1)[0], side=160)) for scan in first]
+        return Pictures(f"Scans: {len(self)}" + ", of which the first 8" * (len(self) > 8), panels)._repr_html_()
 
     def geometries(self) -> list[Scan]:
         """The scans as far as their headers tell, with no voxels read."""
@@ -166,7 +172,7 @@ def _from_dicom(path: Path, part: Part, sequence: str | None, label: Sequence[st
         say(f"Left out, as they have no {sequence}: {listed(lacking)}.")
     return Cohort(cases, "DICOM")
 
-# %% ../../nbs/data/11_cohort.ipynb #e6575688
+# %% ../../nbs/data/11_cohort.ipynb #dd7e99e6
 Scans = Location | Scan | Iterable[Scan] | Mapping[str, Scan | nib.Nifti1Image]
 Names = str | int | Sequence[str | int]
 
@@ -213,7 +219,19 @@ def _in_memory(
 
 
 def open_cohort(scans: Scans, part: Part = "images", sequence: str | int | None = None, label: Names = ()) -> Cohort:
-    """The images, or the labels, of a cohort. `sequence` and `label` pick among several, by name or by number."""
+    """The images, or the labels, of a cohort, as a mapping from case ids to scans.
+
+    Parameters
+    ----------
+    scans
+        A folder of NIfTI or DICOM, one file, or scans in memory.
+    part
+        `images` or `labels`.
+    sequence
+        Which sequence, series or channel to take, where there are several.
+    label
+        Which values or names in the labels are tumour, where there are several.
+    """
     name, wanted = None if sequence is None else str(sequence), as_names(label)
     if not isinstance(scans, str | os.PathLike):
         cohort = _in_memory(scans, part, _channel({}, name, "memory") if part == "images" else None)

@@ -114,7 +114,7 @@ def _declared(folder: Path) -> Declared:
         raise RSAError(f"{path} is not the dataset.json of nnU-Net or of the Decathlon") from error
     return declared
 
-# %% ../../nbs/data/17_layouts.ipynb #0f84bfc5
+# %% ../../nbs/data/17_layouts.ipynb #45546a78
 class Entry(NamedTuple):
     """A NIfTI file, and what its name says of it."""
 
@@ -159,8 +159,9 @@ def list_nifti(path: Path) -> Listing | None:
     declared = _declared(folder.absolute())
     for layout in LAYOUTS:
         images, labels = (_entries(pattern, names, declared.channels()) for pattern in (layout.image, layout.label))
-        if (images or labels) and (not layout.declares or getattr(declared, layout.declares)):
-            strays = sorted(set(names) - {each.path for each in images + labels})
+        strays = sorted(set(names) - {each.path for each in images + labels})
+        fits = images or (labels and all(each.parent != folder for each in strays))
+        if fits and (not layout.declares or getattr(declared, layout.declares)):
             layout = layout._replace(regions=declared.regions()) if layout.declares else layout
             return Listing(layout, images, labels, declared.channels() if layout.declares == "modality" else {}, strays)
     return None

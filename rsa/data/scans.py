@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from ..messages import RSAError
 
-# %% ../../nbs/data/10_scans.ipynb #1280a158
+# %% ../../nbs/data/10_scans.ipynb #11ea16fc
 Array = NDArray[Any]
 LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])  # DICOM counts towards the left and the back. This is its own inverse.
 
@@ -48,6 +48,11 @@ class Scan:
         usable = self.affine.shape == (4, 4) and np.isfinite(self.affine).all()
         if not usable or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:
             raise RSAError(f"{self.case} has no usable geometry: its affine is {self.affine.tolist()}")
+
+    def _repr_html_(self) -> str:
+        from rsa.data.pictures import show  # which is built on this module
+
+        return show(self)._repr_html_()
 
 # %% ../../nbs/data/10_scans.ipynb #fd85f704
 _AXIAL = axcodes2ornt(("S", "P", "L"))

@@ -1,0 +1,47 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    grid:
+      body-width: 1000px
+
+website:
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - section: The method
+        contents: 0*.ipynb
+      - section: RSA+
+        contents: plus/*.ipynb
+      - section: How to
+        contents:
+          - howto/own_scans.ipynb
+          - howto/own_method.ipynb
+      - api.ipynb
+      - section: The baselines
+        contents: baselines/*.ipynb
+      - section: The paper's results
+        contents: paper/*.ipynb
+      - section: What papermill runs
+        contents: experiments/*.ipynb
+      - section: Data
+        contents: data/*.ipynb
+      - section: The clinic
+        contents: clinic/*.ipynb
+      - section: The verbs
+        contents: 2*.ipynb
+      - section: Foundations
+        contents: 3*.ipynb
+      - section: Speed
+        contents: speed/*.ipynb
+
+metadata-files: [nbdev.yml]

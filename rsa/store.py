@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LIBRARIES', 'Arguments', 'can_fingerprint', 'fingerprint', 'call_fingerprint', 'Store']
 
-# %% ../nbs/35_store.ipynb #d472f285
+# %% ../nbs/35_store.ipynb #171611db
 import ast
 import dataclasses
 import hashlib
@@ -24,9 +24,10 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 import rsa
-from .checkpoint import Tensors, checkpoints_in, load_tensors, save_tensors
+from .checkpoint import Tensors, checkpoints_in, save_tensors
 from .device import device, precision
 from .files import claimed, output_folder, work_folder
+from .memory import map_tensors
 
 # %% ../nbs/35_store.ipynb #0e614a93
 LIBRARIES = ("torch", "diffusers", "numpy", "scipy", "nibabel", "opencv-python-headless")
@@ -129,7 +130,7 @@ def call_fingerprint(dotted: str, *arguments: object) -> str:
     """A hash of all that decides what the function of this full name makes of these arguments."""
     return fingerprint(dotted, _code_fingerprint(dotted).hex(), arguments, device().type, precision())
 
-# %% ../nbs/35_store.ipynb #6b5afd5d
+# %% ../nbs/35_store.ipynb #8fc5732a
 Arguments = ParamSpec("Arguments")
 
 
@@ -162,8 +163,8 @@ class Store:
             return stage(*args, **kwargs)
         key = call_fingerprint(f"{stage.__module__}.{stage.__name__}", args, kwargs)
         path = self.folder / f"{stage.__name__}-{key}.safetensors"
-        if (result := load_tensors(path)) is None:
+        if (result := map_tensors(path)) is None:
             with checkpoints_in(self.ready() / f"{path.stem}.checkpoint"):
                 save_tensors(result := stage(*args, **kwargs), path)
-            result = load_tensors(path) or result
+            result = map_tensors(path) or result
         return result

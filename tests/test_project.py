@@ -20,7 +20,7 @@ from rsa.settings import NAMES, load_settings
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LAYERS = [
-    "messages timing threads team checkpoint optimisers settings device replay loop files store bundle",
+    "messages memory timing threads team checkpoint optimisers settings device replay loop files store bundle",
     "data.pictures data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
     "data.scans data.cohort data.slices data.augment data.phantom data.slabs data.contrast",
     "edges unet diffusion controlnet evidential metrics",

@@ -1,15 +1,18 @@
 """Every shortcut gives the plain answer, and running out of memory is survived or explained. No test times anything."""
 
 import json
+import platform
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rsa
-from rsa import cli
+from rsa import cli, memory
 from rsa.benchmarking import differences
+from rsa.checkpoint import save_tensors
 from rsa.controlnet import Translator, train_controlnet
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import Example, to_slices
@@ -131,3 +134,25 @@ def test_the_benchmark_reports_every_stage_beside_its_baseline(monkeypatch, caps
     )
     assert all(each["ratio"] == each["plain"]["seconds"] / each["ours"]["seconds"] > 0 for each in result["stages"])
     assert result["processor"] and all(each["ours"]["gigabytes"] > 0 for each in result["stages"])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="pages are handed back only on Linux")
+def test_mapped_tensors_are_the_saved_ones_and_their_pages_are_handed_back(tmp_path):
+    saved = {"large": torch.arange(2**23), "odd": torch.ones(3, dtype=torch.bool), "one": torch.tensor(0.5).half()}
+    save_tensors(saved | {"none": torch.ones(0, 2)}, tmp_path / "file")
+    mapped = memory.map_tensors(tmp_path / "file")
+    view = mapped["large"][5:]
+    for _ in range(2):
+        torch.testing.assert_close(mapped, saved | {"none": torch.ones(0, 2)})
+        memory.sweep(heap=True)
+    del mapped
+    assert view.sum() == saved["large"][5:].sum()
+    memory.sweep(heap=False)
+    assert [each.rss for each in psutil.Process().memory_maps() if each.path == str(tmp_path / "file")] == [0]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="pages are handed back only on Linux")
+def test_handing_pages_back_at_any_moment_changes_no_result(study, plus_bundle, plus_adapted, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_WORTH_SWEEPING", 0)
+    monkeypatch.setattr("rsa.store.map_tensors", lambda path: memory.sweep(heap=False) or memory.map_tensors(path))
+    assert rsa.adapt(plus_bundle, study / "target", tmp_path / "adapted").manifest == plus_adapted.manifest

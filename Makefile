@@ -27,6 +27,8 @@ lab: install
 # The notebooks as a site, in _docs. Without this guard nbdev would try to install Quarto with sudo.
 docs: install
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH: see https://quarto.org" >&2; exit 1; }
+	$(BIN)/jupyter execute --inplace nbs/api.ipynb
+	$(BIN)/nbdev-clean --fname nbs/api.ipynb
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
 
 wheel-test:

@@ -152,7 +152,7 @@ def _overlap(one: Inspected, other: Inspected) -> list[str]:
     shared = shared_patients(*([each.case for each in cohort.cases] for cohort in (one, other))) | twins
     return [f"in both {one.name} and {other.name}: {listed(shared)}"] if shared else []
 
-# %% ../nbs/clinic/79_checking.ipynb #032d0e58
+# %% ../nbs/clinic/79_checking.ipynb #07e8f0f6
 def _sheet(cohorts: Sequence[Inspected]) -> bytes:
     most = math.ceil(MOST_SHOWN / len(cohorts))
     shown = [
@@ -197,7 +197,8 @@ class Checked:
         return "\n".join([*(line for cohort in self.cohorts for line in cohort.lines()), *verdict])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        picture = f'<img alt="contact sheet" src="data:image/png;base64,{base64.b64encode(self.sheet).decode()}">'
+        data = base64.b64encode(self.sheet).decode()
+        picture = f'<img alt="contact sheet" style="max-width: 100%" src="data:image/png;base64,{data}">'
         return {"text/html": f"<pre>{html.escape(repr(self))}</pre>{picture}"}
 
 # %% ../nbs/clinic/79_checking.ipynb #b85b80de

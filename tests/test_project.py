@@ -128,4 +128,4 @@ def test_every_setting_is_used():
 
 def test_the_api_reference_has_every_public_name():
     text = (ROOT / "nbs" / "api.ipynb").read_text()
-    assert all(f"show_doc(rsa.{name})" in text and getattr(rsa, name) for name in rsa.__all__)
+    assert all(f"### {name}\\n" in text and getattr(rsa, name) for name in rsa.__all__)

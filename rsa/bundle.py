@@ -85,7 +85,7 @@ class Bundle:
         state = f"adapted by {manifest.method}, {manifest.mode}" if manifest.mode else "source"
         return f"Bundle({self.folder.name}: {state}; {manifest.profile} profile; {', '.join(manifest.parts)})"
 
-# %% ../nbs/36_bundle.ipynb #9909a70e
+# %% ../nbs/36_bundle.ipynb #da03995e
 def finished(folder: Path, run: str, overwrite: bool) -> Bundle | None:
     """The bundle in `folder` if `run` made it, None if the folder may be written, and otherwise an error."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
@@ -118,6 +118,8 @@ def write_bundle(folder: Path, manifest: Manifest, parts: Mapping[str, Tensors],
             checksums[part] = _checksum(path)
         text = manifest.model_copy(update={"parts": checksums}).model_dump_json(indent=2)
         (draft / "manifest.json").write_text(text + "\n", encoding="utf-8")
+        for path in draft.glob("*.safetensors"):  # safetensors makes its files private, and a bundle is for sharing
+            path.chmod((draft / "manifest.json").stat().st_mode)
         if finished(folder, manifest.run, overwrite) is None:  # asked again: training took a while
             if folder.exists():
                 folder.rename(scratch / "old")

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Delivered', 'hand_over']
 
-# %% ../nbs/clinic/80_handover.ipynb #40cd93ff
-import math
+# %% ../nbs/clinic/80_handover.ipynb #b1e79738
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +16,8 @@ from .data.cohort import Cohort, Nifti, draft_scan
 from .data.dicom import Series
 from .data.layouts import PLAIN
 from .data.measure import is_oriented, measure
-from .data.scans import Scan, axial, read_scan, same
-from .data.slices import has_placeholder_geometry, pixel_size, to_map, to_mask
+from .data.scans import Scan, read_scan, same
+from .data.slices import has_placeholder_geometry, pixel_size, shows_more, to_map, to_mask
 from .files import all_or_none
 from .findings import Finding, assess, most_doubtful_first
 from .messages import RSAError, say
@@ -27,7 +26,7 @@ from .page import View, render, views
 from .paper.tables import csv_text
 from .threads import in_threads
 
-# %% ../nbs/clinic/80_handover.ipynb #c6da4968
+# %% ../nbs/clinic/80_handover.ipynb #c7788afc
 def _table(findings: Iterable[Finding]) -> bytes:
     head = ["case", "side", "volume_cm3", "largest_axial_diameter_mm", "confidence", "doubts"]
     rows: list[list[str | float]] = [
@@ -50,13 +49,12 @@ class Delivered(NamedTuple):
     finding: Finding
     pictures: list[View]
     oriented: bool
-    area_mm2: float
+    shows_more: bool
     stale_seg: bool  # whether the folder has a DICOM SEG of the mask that this one replaces
 
 
 def _page(delivered: Sequence[Delivered], bundle: Bundle) -> bytes:
-    manifest, known = bundle.manifest, math.prod(load_grid(bundle).field_mm)
-    wider = sum(each.area_mm2 > 2 * known for each in delivered)
+    manifest, wider = bundle.manifest, sum(each.shows_more for each in delivered)
     notes = {
         "This model is not adapted. It suits only scans like those of the site that trained it.": not manifest.mode,
         "The adaptation of this model ended with a warning; see its report.": manifest.report.get("warnings"),
@@ -74,7 +72,7 @@ def _page(delivered: Sequence[Delivered], bundle: Bundle) -> bytes:
         errors="replace"
     )
 
-# %% ../nbs/clinic/80_handover.ipynb #2ecb8f28
+# %% ../nbs/clinic/80_handover.ipynb #b3090180
 def _require_nothing_lost(folder: Path, table: bytes) -> None:
     old, page = folder / "measurements.csv", folder / "report.html"
     if not set(old.read_bytes().splitlines()) <= set(table.splitlines()) if old.exists() else page.exists():
@@ -117,11 +115,7 @@ def hand_over(
         )
         finding = assess(case, prediction, measure(scan, mask, spacing), guessed, bundle.manifest.settings.doubt)
         return Delivered(
-            finding,
-            views(scan, mask, uncertainty, pixel),
-            is_oriented(scan),
-            math.prod(axial(scan).shape[1:] + pixel),
-            stale,
+            finding, views(scan, mask, uncertainty, pixel), is_oriented(scan), shows_more(scan, grid, spacing), stale
         )
 
     with all_or_none(folder) as scratch:

@@ -20,6 +20,7 @@ from rsa.data.measure import Measures, measure
 from rsa.data.phantom import patient
 from rsa.data.scans import axial, from_nifti, write_scan
 from rsa.findings import assess
+from rsa.methods import METHODS
 from rsa.settings import load_settings
 
 TURNS = [np.column_stack(each) for each in product(permutations(range(3)), product((1, -1), repeat=3))]
@@ -117,6 +118,19 @@ def test_more_scans_extend_the_report_and_fewer_do_not_replace_it(study, bundle,
 def test_uncertainty_maps_never_replace_the_scans(study, bundle, tmp_path, refusal):
     scans = shutil.copytree(study / "test/images", tmp_path / "uncertainty")
     assert "part of the input" in refusal("segment", bundle.folder, scans, "--out", tmp_path, "--overwrite")
+
+
+def test_a_less_sure_piece_is_dropped_only_where_the_scan_shows_more_than_the_source(study, bundle, monkeypatch):
+    def two_pieces(models, slices, settings):
+        gamma = torch.zeros(len(slices), *slices[0].image.shape)
+        gamma[5:9, :, 5:10, 5:10], gamma[5:9, :, 15:25, 25:40] = 0.95, 0.6
+        return Prediction(gamma, gamma, gamma)
+
+    monkeypatch.setitem(METHODS, "source-only", replace(METHODS["source-only"], predict=two_pieces))
+    scan = open_cohort(study / "source")["source-00"]
+    masks = rsa.segment(bundle, {"crop": scan, "head": replace(scan, voxels=np.tile(scan.voxels, (2, 2, 1)))})
+    assert [measure(mask, mask).regions for mask in masks.values()] == [2, 1]
+    assert not axial(masks["head"])[:, 45:].any()
 
 
 @pytest.fixture(scope="module")

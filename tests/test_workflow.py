@@ -80,6 +80,7 @@ def test_bundles_hold_only_weights_and_a_manifest_with_no_case_or_path(bundle, a
         (plus_adapted, ["generalist"]),
     ):
         assert {path.name for path in each.folder.iterdir()} == {"manifest.json", *(f"{p}.safetensors" for p in parts)}
+        assert len({path.stat().st_mode for path in each.folder.iterdir()}) == 1
         text = (each.folder / "manifest.json").read_text()
         assert "source-00" not in text and "target-00" not in text and "/" not in text
 

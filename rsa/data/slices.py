@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FIELD_LIMITS_MM', 'THICKNESS_LIMITS_MM', 'SMALLEST_HEAD_MM', 'HEAD_FIELD_MM', 'Grid', 'choose_grid',
-           'has_placeholder_geometry', 'pixel_size', 'image_slices', 'label_slices', 'Slice', 'Example', 'Labelled',
-           'to_slices', 'to_examples', 'preflight', 'slice_cohort', 'to_mask', 'to_map']
+           'has_placeholder_geometry', 'pixel_size', 'shows_more', 'image_slices', 'label_slices', 'Slice', 'Example',
+           'Labelled', 'to_slices', 'to_examples', 'preflight', 'slice_cohort', 'to_mask', 'to_map']
 
 # %% ../../nbs/data/12_slices.ipynb #1888bb1a
 import math
@@ -46,7 +46,7 @@ def choose_grid(shapes: Sequence[Sequence[int]], pixels_mm: Sequence[Sequence[fl
     rows, columns = (16 * max(2, round(length / step / 16)) for length in (height, width))
     return Grid(pixel_mm=round(pixel, 4), resize=0, window=(rows, columns), field_mm=(height, width))
 
-# %% ../../nbs/data/12_slices.ipynb #7ea85f97
+# %% ../../nbs/data/12_slices.ipynb #6cc9c129
 FIELD_LIMITS_MM, THICKNESS_LIMITS_MM = (10, 1000), (0.02, 100)
 SMALLEST_HEAD_MM, HEAD_FIELD_MM = 150, 220
 
@@ -81,6 +81,11 @@ def pixel_size(scan: Scan, spacing: float | None = None, grid: Grid | None = Non
             f"{low} to {high} mm; if the pixel size is wrong, give it with --spacing"
         )
     return height, width
+
+
+def shows_more(scan: Scan, grid: Grid, spacing: float | None = None) -> bool:
+    """Whether a scan's slices cover over twice the area of the source's, and so show anatomy that no model has seen."""
+    return math.prod(axial(scan).shape[1:] + pixel_size(scan, spacing, grid)) > 2 * math.prod(grid.field_mm)
 
 # %% ../../nbs/data/12_slices.ipynb #9198fde4
 def _resample(volume: Array, shape: Sequence[int]) -> Tensor:

@@ -150,7 +150,7 @@ def test_a_bad_request_is_refused_before_any_notebook_runs(arguments, cause, tmp
 def test_a_notebook_that_fails_gives_one_message_with_the_cause(results, refusal):
     out, setting = results.with_name("diverged"), "finetune_learning_rate=1e30"
     message = refusal("reproduce", "--out", out, "--profile", "smoke", "--only", "table3", "--set", setting)
-    assert "table3 failed: the finetune loss became" in message and "table3.ipynb" in message
+    assert "table3 failed: the finetune training stopped being finite" in message and "table3.ipynb" in message
     assert (out / "notebooks" / "table3.ipynb").exists() and not (out / "table3.csv").exists()
 
 

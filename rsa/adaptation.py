@@ -49,7 +49,7 @@ def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) ->
             raise RSAError(f"{name} was fixed when the bundle was trained; give it to `rsa train` instead")
     return override(bundle.manifest.settings, changes)
 
-# %% ../nbs/22_adaptation.ipynb #7e122336
+# %% ../nbs/22_adaptation.ipynb #08ed0f3a
 def _masks_folder(masks: Location, mode: Mode, cohort: Cohort) -> Path:
     if mode != "batch":
         raise RSAError("--masks saves the predictions of --mode batch; after a centralized run, use `rsa segment`")
@@ -58,8 +58,9 @@ def _masks_folder(masks: Location, mode: Mode, cohort: Cohort) -> Path:
 
 
 def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tensor]) -> Iterator[Scan]:
+    scans = dict(zip(cohort, cohort.geometries(), strict=True))
     for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
-        yield to_mask(torch.stack([probability for _, probability in pairs]), cohort[case])
+        yield to_mask(torch.stack([probability for _, probability in pairs]), scans[case])
 
 # %% ../nbs/22_adaptation.ipynb #69b1a60b
 def _write_result(folder: Path, manifest: Manifest, adapted: Adapted, review: Review | None, overwrite: bool) -> None:

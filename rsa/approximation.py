@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['STAGE_SLICES', 'generate', 'segment_generations', 'refine', 'inconsistency', 'Approximation', 'choose',
-           'stage_groups', 'generations', 'select', 'approximate']
+           'stage_groups', 'generations', 'select', 'ready_for', 'approximate']
 
-# %% ../nbs/06_approximation.ipynb #f7fcab52
+# %% ../nbs/06_approximation.ipynb #f3e38767
 import math
 from collections.abc import Sequence
 from copy import copy
@@ -24,7 +24,7 @@ from .device import generator, in_batches
 from .edges import target_edges, target_thresholds
 from .evidential import predict
 from .replay import compiled, repays_compiling
-from .settings import SamplerSettings, SelectSettings, TargetEdgeSettings
+from .settings import SamplerSettings, SelectSettings, Settings, TargetEdgeSettings
 from .team import shared_out
 
 # %% ../nbs/06_approximation.ipynb #aab9df82
@@ -123,14 +123,20 @@ def select(segmenter: nn.Module, images: Tensor, settings: SelectSettings) -> Te
         result |= {f"image/{row}": best[row].image, f"label/{row}": best[row].label.clone()}
     return result
 
-# %% ../nbs/06_approximation.ipynb #8256103b
+# %% ../nbs/06_approximation.ipynb #11264f19
+def ready_for(translator: Translator, settings: Settings, pixels: int) -> Translator:
+    """The translator, compiled if slices with this many pixels in all would repay that."""
+    calls = settings.target_edges.n * settings.sampler.samples * settings.sampler.steps
+    if repays_compiling(translator, calls * pixels):
+        translator = copy(translator)
+        translator.forward = compiled(translator.forward)  # type: ignore[method-assign]
+    return translator
+
+
 def approximate(models: Models, target: Sequence[Slice], run: Run) -> tuple[dict[int, Approximation], Tensor]:
     """The accepted approximations by their index in `target`, and the lowest R of every slice."""
-    settings, translator, groups = run.settings, models["translator"], stage_groups(target)
-    calls = settings.target_edges.n * settings.sampler.samples * settings.sampler.steps
-    if repays_compiling(translator, calls * sum(each.image.numel() for each in target)):
-        translator = copy(translator)
-        translator.forward = compiled(translator.forward)
+    settings, groups = run.settings, stage_groups(target)
+    translator = ready_for(models["translator"], settings, sum(each.image.numel() for each in target))
 
     def stored(group: Sequence[int]) -> Tensors:
         return run.stage(

@@ -6,7 +6,7 @@
 __all__ = ['SCANS', 'SOURCE_SLICES', 'TARGET_SLICES', 'PAPER_SLICES', 'PLAIN_STEPS', 'Bench', 'set_up', 'Stage', 'plainly',
            'differences', 'Row', 'Benchmark', 'benchmark']
 
-# %% ../nbs/speed/95_benchmark.ipynb #ad9056f8
+# %% ../nbs/speed/95_benchmark.ipynb #9abd6ea4
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .approximation import generate, select
+from .approximation import generate, ready_for, select
 from .bundle import made_with
 from .contract import Models
 from .controlnet import train_controlnet
@@ -39,7 +39,7 @@ from .plus.method import outline_votes, plus_rule
 from .plus.painter import brushwork, paint, train_painter
 from .plus.student import train_student
 from .plus.votes import Votes
-from .replay import compiled, repays_compiling
+from .replay import repays_compiling
 from .scoring import evaluate
 from .settings import Settings, default_profile, load_settings
 from .store import Store
@@ -120,14 +120,11 @@ def _trainings(bench: Bench) -> Iterator[Stage]:
 def _for_steps(training: Callable[..., object], settings: Any, steps: int) -> None:
     training(settings.model_copy(update={"steps": steps, "epochs": None}), 0)
 
-# %% ../nbs/speed/95_benchmark.ipynb #440f2220
+# %% ../nbs/speed/95_benchmark.ipynb #04c1fed9
 def _translations(bench: Bench) -> Iterator[Stage]:
     settings, models, slices = bench.settings, bench.models, bench.data.slices
     sampler, translator = settings.sampler, models["translator"]
-    calls = settings.target_edges.n * sampler.samples * sampler.steps
-    faster = _untrained("translator", settings)
-    if repays_compiling(faster, calls * PAPER_SLICES * slices[0].image.numel()):
-        faster.forward = compiled(faster.forward)
+    faster = ready_for(translator, settings, PAPER_SLICES * slices[0].image.numel())
 
     def redraw(model: Any, steps: int, count: int) -> Tensor:
         return generate(model, slices[:count], settings.target_edges, sampler.model_copy(update={"steps": steps}), 0)[
@@ -159,9 +156,8 @@ def _others(bench: Bench) -> list[Stage]:
         with tempfile.TemporaryDirectory(dir=bench.folder) as empty:
             slice_cohort(bench.copies("images", count), bench.copies("labels", count), grid, None, Store(Path(empty)))
 
-    def vote(
-        count: int,
-    ) -> None:  # all but the painting. The truth stands in for the votes, which random weights do not give
+    def vote(count: int) -> None:
+        """All but the painting. The truth stands in for the votes, which random weights do not give."""
         for _ in settings.vote.edge_shares:
             predict(models["segmenter"], [each.image for each in slices])
         consult(models["generalist"], slices, settings.slab.reach_mm)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Delivered', 'hand_over']
 
-# %% ../nbs/clinic/80_handover.ipynb #b1e79738
+# %% ../nbs/clinic/80_handover.ipynb #4d7b35f6
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from .data.dicom import Series
 from .data.layouts import PLAIN
 from .data.measure import is_oriented, measure
 from .data.scans import Scan, read_scan, same
-from .data.slices import has_placeholder_geometry, pixel_size, shows_more, to_map, to_mask
+from .data.slices import pixel_size, shows_more, size_is_guessed, to_map, to_mask
 from .files import all_or_none
 from .findings import Finding, assess, most_doubtful_first
 from .messages import RSAError, say
@@ -72,7 +72,7 @@ def _page(delivered: Sequence[Delivered], bundle: Bundle) -> bytes:
         errors="replace"
     )
 
-# %% ../nbs/clinic/80_handover.ipynb #b3090180
+# %% ../nbs/clinic/80_handover.ipynb #c288ac12
 def _require_nothing_lost(folder: Path, table: bytes) -> None:
     old, page = folder / "measurements.csv", folder / "report.html"
     if not set(old.read_bytes().splitlines()) <= set(table.splitlines()) if old.exists() else page.exists():
@@ -109,10 +109,7 @@ def hand_over(
             and path.exists()
             and not same(mask, read_scan(path, case))
         )
-        guessed, pixel = (
-            spacing is None and not grid.resize and has_placeholder_geometry(scan),
-            pixel_size(scan, spacing, grid),
-        )
+        guessed, pixel = size_is_guessed(scan, grid, spacing), pixel_size(scan, spacing, grid)
         finding = assess(case, prediction, measure(scan, mask, spacing), guessed, bundle.manifest.settings.doubt)
         return Delivered(
             finding, views(scan, mask, uncertainty, pixel), is_oriented(scan), shows_more(scan, grid, spacing), stale

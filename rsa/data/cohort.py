@@ -75,7 +75,7 @@ class Cohort(Mapping[str, Scan]):
         homes = {path.parent for entry in self.entries.values() if not isinstance(entry, Scan) for path in entry.paths}
         return {home.resolve() for home in homes}
 
-# %% ../../nbs/data/11_cohort.ipynb #49cb77d0
+# %% ../../nbs/data/11_cohort.ipynb #bf7a5ab0
 Part = Literal["images", "labels"]
 
 
@@ -88,7 +88,7 @@ class Nifti(NamedTuple):
     def read(self, case: str, blank: bool = False) -> Scan:
         scan = read_scan(self.paths[0], case, self.channel, blank)
         for twin in () if blank else self.paths[1:]:
-            if not same(scan, read_scan(twin, case, self.channel, blank)):
+            if not same(scan, read_scan(twin, case, self.channel)):
                 raise RSAError(f"{self.paths[0]} and {twin} are different scans with one case id; remove one")
         return scan
 

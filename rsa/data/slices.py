@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FIELD_LIMITS_MM', 'THICKNESS_LIMITS_MM', 'SMALLEST_HEAD_MM', 'HEAD_FIELD_MM', 'Grid', 'choose_grid',
-           'has_placeholder_geometry', 'pixel_size', 'shows_more', 'image_slices', 'label_slices', 'Slice', 'Example',
-           'Labelled', 'to_slices', 'to_examples', 'preflight', 'slice_cohort', 'to_mask', 'to_map']
+           'has_placeholder_geometry', 'size_is_guessed', 'pixel_size', 'shows_more', 'image_slices', 'label_slices',
+           'Slice', 'Example', 'Labelled', 'to_slices', 'to_examples', 'preflight', 'slice_cohort', 'to_mask', 'to_map']
 
 # %% ../../nbs/data/12_slices.ipynb #1888bb1a
 import math
@@ -46,7 +46,7 @@ def choose_grid(shapes: Sequence[Sequence[int]], pixels_mm: Sequence[Sequence[fl
     rows, columns = (16 * max(2, round(length / step / 16)) for length in (height, width))
     return Grid(pixel_mm=round(pixel, 4), resize=0, window=(rows, columns), field_mm=(height, width))
 
-# %% ../../nbs/data/12_slices.ipynb #6cc9c129
+# %% ../../nbs/data/12_slices.ipynb #da2548f5
 FIELD_LIMITS_MM, THICKNESS_LIMITS_MM = (10, 1000), (0.02, 100)
 SMALLEST_HEAD_MM, HEAD_FIELD_MM = 150, 220
 
@@ -54,6 +54,11 @@ SMALLEST_HEAD_MM, HEAD_FIELD_MM = 150, 220
 def has_placeholder_geometry(scan: Scan) -> bool:
     """Whether this is a single slice that claims pixels of exactly 1 mm."""
     return len(axial(scan)) == 1 and axial_spacing(scan)[1:] == (1, 1)
+
+
+def size_is_guessed(scan: Scan, grid: Grid, spacing: float | None) -> bool:
+    """Whether a scan's slices on this grid rest on a guess at its pixel size."""
+    return spacing is None and not grid.resize and has_placeholder_geometry(scan)
 
 
 def _likely_field(image: Array, grid: Grid) -> float:
@@ -146,12 +151,12 @@ def to_examples(slices: Sequence[Slice], label: Scan, store: Store) -> list[Exam
     labels = store(label_slices, tumour(label), (rows, columns))["labels"]
     return [Example(each.image, marked) for each, marked in zip(slices, labels, strict=True)]
 
-# %% ../../nbs/data/12_slices.ipynb #21ea0ae3
+# %% ../../nbs/data/12_slices.ipynb #ee2ccf2c
 def preflight(cohort: Cohort, grid: Grid, spacing: float | None) -> None:
     """Refuse a cohort for what its headers say, and remark on any pixel size that will have to be guessed."""
     for scan in (scans := cohort.geometries()):
         pixel_size(scan, spacing, grid)
-    if spacing is None and not grid.resize and (guessed := sum(map(has_placeholder_geometry, scans))):
+    if guessed := sum(size_is_guessed(scan, grid, spacing) for scan in scans):
         say(f"Slices with placeholder geometry ({guessed}) were fitted to a likely field of view; see --spacing.")
 
 

@@ -114,13 +114,17 @@ def adapt(
     """
     if mode not in get_args(Mode):
         raise RSAError(f"unknown mode {mode!r}; choose from {', '.join(get_args(Mode))}")
-    source, folder, cohort = Bundle.open(bundle), output_folder(out), open_cohort(target, sequence=sequence)
+    source = Bundle.open(bundle)
+    folder = output_folder(out)
+    cohort = open_cohort(target, sequence=sequence)
     if folder == source.folder:
         raise RSAError(f"{folder} is the source bundle, whose other parts would be lost; choose another --out")
     method = method or source.manifest.method
     if mode == "batch" and not find_method(method).online:
         raise RSAError(f"{method} has no batch mode; use --mode centralized")
-    settings, grid, store = _settings_for(source, method, changes), load_grid(source), Store.beside(folder)
+    settings = _settings_for(source, method, changes)
+    grid = load_grid(source)
+    store = Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
     chosen, models = find_method(method), load_models(source, find_method(method).parts)
     with store.claim(folder):

@@ -90,12 +90,11 @@ class Stage(NamedTuple):
 
 def _trainings(bench: Bench) -> Iterator[Stage]:
     settings, models, (slices, examples), window = bench.settings, bench.models, bench.data, bench.grid.window
-    source, labels, ddpm = (
-        (examples, window, settings.source_augment),
-        [each.label for each in examples],
-        weights(models["translator"].locked),
-    )
-    plus, pairs = (slices, labels, window, settings.slab, settings.plus_augment), [(each, each) for each in examples]
+    source = (examples, window, settings.source_augment)
+    labels = [each.label for each in examples]
+    ddpm = weights(models["translator"].locked)
+    plus = (slices, labels, window, settings.slab, settings.plus_augment)
+    pairs = [(each, each) for each in examples]
     trainings: dict[str, tuple[str, Callable[..., object]]] = {
         "segmenter": ("segmenter", partial(train_segmenter, *source, settings.loss)),
         "ddpm": ("translator", partial(train_ddpm, *source, settings.denoiser)),
@@ -134,7 +133,8 @@ def _translations(bench: Bench) -> Iterator[Stage]:
     def repaint(count: int) -> Tensor:
         return paint(models["painter"], slices[:count], *brushwork(settings), 0)
 
-    few, slow = (0, min(len(slices), max(3, 128 // sampler.steps))), partial(redraw, translator, PLAIN_STEPS)
+    few = (0, min(len(slices), max(3, 128 // sampler.steps)))
+    slow = partial(redraw, translator, PLAIN_STEPS)
     ours = partial(redraw, faster, sampler.steps)
     yield Stage(
         "translate (RSA), same steps", "slice", ours, few, plain_work=partial(redraw, translator, sampler.steps)
@@ -328,7 +328,8 @@ def benchmark(
     **changes
         Any settings, such as `controlnet_passes=2`.
     """
-    settings, baselines = load_settings(profile := profile or default_profile(), **changes), dict[object, Timed]()
+    settings = load_settings(profile := profile or default_profile(), **changes)
+    baselines = dict[object, Timed]()
     with tempfile.TemporaryDirectory() as folder:
         bench = set_up(settings, Path(folder), shape)
         read, edges, *rest = _others(bench)

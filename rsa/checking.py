@@ -67,7 +67,8 @@ def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | N
         pixel = pixel_size(scan := images[case], spacing)
     except RSAError as error:
         return Seen(case, problems=[str(error)])
-    seen.geometry, seen.remarks = (*axial(scan).shape, axial_spacing(scan)[0], *pixel), _remarks(scan, spacing)
+    seen.geometry = (*axial(scan).shape, axial_spacing(scan)[0], *pixel)
+    seen.remarks = _remarks(scan, spacing)
     if np.ptp(sample := np.nan_to_num(axial(scan)[:, ::4, ::4].astype(np.float32))):
         seen.digest = hashlib.sha256(sample.tobytes()).hexdigest()
     try:
@@ -93,10 +94,8 @@ class Inspected:
     faults: list[str]
 
     def lines(self) -> list[str]:
-        read, labelled = (
-            [each for each in self.cases if each.geometry],
-            [each for each in self.cases if each.tumour_slices is not None],
-        )
+        read = [each for each in self.cases if each.geometry]
+        labelled = [each for each in self.cases if each.tumour_slices is not None]
         lines = [
             f"{self.name} ({self.layout})",
             f"  scans: {len(self.cases)}, with {sum(each.geometry[0] for each in read)} axial slices",
@@ -160,10 +159,8 @@ def _sheet(cohorts: Sequence[Inspected]) -> bytes:
         for cohort in cohorts
         for each in sorted(cohort.cases, key=lambda each: (not each.problems, not each.remarks))[:most]
     ]
-    columns, cell = (
-        min(8, len(shown)),
-        max((len(each.thumbnail) for _, each in shown if each.thumbnail is not None), default=40) + 36,
-    )
+    columns = min(8, len(shown))
+    cell = max((len(each.thumbnail) for _, each in shown if each.thumbnail is not None), default=40) + 36
     width, height = columns * (THUMBNAIL + 4), math.ceil(len(shown) / columns) * cell
     figure = Figure((width / 100, height / 100), dpi=100)
     for index, (cohort, each) in enumerate(shown):

@@ -109,10 +109,8 @@ class Checkpoint:
 
     def save(self, done: int, losses: Sequence[float]) -> None:
         assert self.path
-        start, tensors = (
-            time.monotonic(),
-            {"done": torch.tensor(done), "losses": torch.tensor(losses, dtype=torch.float64)},
-        )
+        start = time.monotonic()
+        tensors = {"done": torch.tensor(done), "losses": torch.tensor(losses, dtype=torch.float64)}
         for number, (optimiser, parameter) in enumerate(self.slots):
             tensors |= under(f"moments/{number}", optimiser.state.get(parameter, {}))
         tensors |= under("model", self.model.state_dict()) | under("extra", self.extra.save() if self.extra else {})

@@ -156,7 +156,9 @@ def parser() -> ArgumentParser:
 def _run(request: Namespace) -> str:
     """Call the function, and return what to print."""
     arguments = vars(request)
-    command, as_json, changes = arguments.pop("command"), arguments.pop("json", False), dict(arguments.pop("set", []))
+    command = arguments.pop("command")
+    as_json = arguments.pop("json", False)
+    changes = dict(arguments.pop("set", []))
     if changes:
         from rsa.settings import require_known
 

@@ -96,7 +96,8 @@ def train_controlnet(
     """The weights of a translator, with the DDPM's among them unchanged."""
     with seeded("controlnet", seed):
         model = Translator(network, settings.edge_widths, ddpm)
-    process, sampler = noise_process(network), Sampler(examples, window, augment, augment.tumour_share)
+    process = noise_process(network)
+    sampler = Sampler(examples, window, augment, augment.tumour_share)
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, ...]:
         images, labels = sampler(settings.batch_size, random)

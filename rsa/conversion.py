@@ -88,7 +88,9 @@ def convert(
     overwrite
         Whether to replace different files of the same names.
     """
-    home, folder, name = Path(dicom).expanduser(), output_folder(out), None if sequence is None else str(sequence)
+    home = Path(dicom).expanduser()
+    folder = output_folder(out)
+    name = None if sequence is None else str(sequence)
     if not home.exists():
         raise RSAError(f"{home} does not exist")
     archive = survey(home)

@@ -122,7 +122,8 @@ def train_ddpm(
     """The weights of an unconditioned diffusion model of the source slices."""
     with seeded("ddpm", seed):
         model = make_denoiser(network)
-    process, sampler = noise_process(network), Sampler(examples, window, augment, augment.tumour_share)
+    process = noise_process(network)
+    sampler = Sampler(examples, window, augment, augment.tumour_share)
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, ...]:
         images, _ = sampler(settings.batch_size, random)

@@ -48,7 +48,8 @@ def _is_whole(series: Wanted, folder: Path) -> bool:
 
 
 def _download(client: Any, missing: list[Wanted], folder: Path) -> None:
-    needed, free = sum(each.megabytes for each in missing) / 1000, shutil.disk_usage(folder).free / 1e9
+    needed = sum(each.megabytes for each in missing) / 1000
+    free = shutil.disk_usage(folder).free / 1e9
     if needed > free:
         raise RSAError(f"the download needs {needed:.1f} GB, and {folder} has {free:.1f} GB free")
     for series in missing:

@@ -64,7 +64,9 @@ def finetune_by_batch(
     seed: int,
 ) -> Tensors:
     """A copy of `source` trained in one pass over the target, and its probabilities for each slice on the way."""
-    model, online, batches = deepcopy(source), dict[int, Tensor](), arrivals(len(target), settings.batch_size, seed)
+    model = deepcopy(source)
+    online = dict[int, Tensor]()
+    batches = arrivals(len(target), settings.batch_size, seed)
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor] | None:
         if not (examples := [example for index in batches[step] for example in pairs.get(index, ())]):

@@ -64,10 +64,8 @@ def _page(delivered: Sequence[Delivered], bundle: Bundle) -> bytes:
     title = find_method(manifest.method).title or manifest.method
     model = f"Model: {title}, {manifest.profile} profile, run {manifest.run[:8]}."
     findings = sorted((each.finding for each in delivered), key=most_doubtful_first)
-    pictures, unoriented = (
-        {each.finding.case: each.pictures for each in delivered},
-        [each.finding.case for each in delivered if not each.oriented],
-    )
+    pictures = {each.finding.case: each.pictures for each in delivered}
+    unoriented = [each.finding.case for each in delivered if not each.oriented]
     return render(findings, pictures, unoriented, model, [note for note in notes if notes[note]]).encode(
         errors="replace"
     )

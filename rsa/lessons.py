@@ -50,7 +50,8 @@ class Lesson:
                 open_cohort, zip(*(patient(f"unseen-{number}", "ceT1") for number in range(2)), strict=True)
             )
         else:
-            images, labels = open_cohort(self.study / cohort), open_cohort(self.study / cohort, "labels")
+            images = open_cohort(self.study / cohort)
+            labels = open_cohort(self.study / cohort, "labels")
         slices, examples = slice_cohort(images, labels, load_grid(self.bundle), None, self.run.stage)
         return slices, [each.label for each in examples]
 

@@ -45,10 +45,8 @@ _WORTH_SWEEPING = 2**25  # bytes
 
 def sweep(heap: bool) -> None:
     """Give back the touched pages of the mapped files and, if asked, the free pages of the heap."""
-    libc, alive = (
-        ctypes.CDLL(None),
-        [storage for reference in _MAPPED.valuerefs() if (storage := reference()) is not None],
-    )
+    libc = ctypes.CDLL(None)
+    alive = [storage for reference in _MAPPED.valuerefs() if (storage := reference()) is not None]
     if sum(each.nbytes() for each in alive) >= _WORTH_SWEEPING:
         for each in alive:
             libc.madvise(ctypes.c_void_p(each.data_ptr()), ctypes.c_size_t(each.nbytes()), mmap.MADV_DONTNEED)

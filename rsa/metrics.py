@@ -79,7 +79,8 @@ class Summary:
 
 def summarise(scores: Sequence[Score]) -> Summary:
     """The means of some scores, with the counts that they must be read with."""
-    ill, healthy = [each for each in scores if each.has_tumour], [each for each in scores if not each.has_tumour]
+    ill = [each for each in scores if each.has_tumour]
+    healthy = [each for each in scores if not each.has_tumour]
 
     def mean(values: list[float]) -> float:
         known = [value for value in values if not math.isnan(value)]

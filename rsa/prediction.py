@@ -38,7 +38,8 @@ def surest_pieces(prediction: Prediction, share: float) -> Prediction:
 def _predictions(bundle: Bundle, cohort: Cohort, spacing: float | None) -> Iterator[tuple[Scan, Prediction]]:
     manifest = bundle.manifest
     method = find_method(manifest.method if manifest.mode else find_method(manifest.method).unadapted)
-    models, grid = load_models(bundle, manifest.parts if manifest.mode else method.parts), load_grid(bundle)
+    models = load_models(bundle, manifest.parts if manifest.mode else method.parts)
+    grid = load_grid(bundle)
     preflight(cohort, grid, spacing)
     sliced = in_threads(lambda case: (scan := cohort[case], to_slices(scan, grid, spacing)), cohort)
     for scan, slices in progress(sliced, "segment", len(cohort)):

@@ -81,11 +81,9 @@ def evaluate(
     by_slice, by_patient, guessed = zip(
         *progress(in_threads(judge, predicted), "evaluate", len(predicted)), strict=True
     )
-    slices, cases, unsized = (
-        [each for scan in by_slice for each in scan],
-        dict(zip(predicted, by_patient, strict=True)),
-        sum(guessed),
-    )
+    slices = [each for scan in by_slice for each in scan]
+    cases = dict(zip(predicted, by_patient, strict=True))
+    unsized = sum(guessed)
     if unsized:
         say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
     return Scores(summarise(slices), summarise(list(cases.values())), cases)

@@ -413,7 +413,8 @@ def _checked(tree: Tree) -> Settings:
         return Settings.model_validate(tree)
     except ValidationError as error:
         fault = error.errors()[0]
-        name, reason = "_".join(map(str, fault["loc"][:2])), fault["msg"].removeprefix("Value error, ")
+        name = "_".join(map(str, fault["loc"][:2]))
+        reason = fault["msg"].removeprefix("Value error, ")
         value = "" if isinstance(fault["input"], dict) else f"={fault['input']}"
         raise RSAError(f"bad setting {name}{value}: {reason}" if name else reason) from error
 

@@ -47,7 +47,9 @@ def seconds(work: Callable[[], object]) -> float:
 @contextmanager
 def peak_memory() -> Iterator[list[int]]:
     """A list whose maximum, after the block, is the most bytes that were in use."""
-    samples, done, cuda = [psutil.Process().memory_info().rss], threading.Event(), device().type == "cuda"
+    samples = [psutil.Process().memory_info().rss]
+    done = threading.Event()
+    cuda = device().type == "cuda"
 
     def watch() -> None:
         while not done.wait(0.02):

@@ -34,7 +34,8 @@ def averaged_logits(model: nn.Module, images: Tensor, scales: Sequence[float]) -
 @torch.no_grad()
 def teach(teacher: nn.Module, anchor: nn.Module, images: Tensor, settings: CottaSettings) -> tuple[Tensor, Tensor]:
     """The logits to learn, and the pixels at which they are an average."""
-    unsure, plain = anchor(images).logit.abs().sigmoid() < settings.confidence, teacher(images).logit
+    unsure = anchor(images).logit.abs().sigmoid() < settings.confidence
+    plain = teacher(images).logit
     return (averaged_logits(teacher, images, settings.scales).where(unsure, plain) if unsure.any() else plain), unsure
 
 # %% ../../nbs/baselines/44_cotta.ipynb #3ca60432

@@ -118,7 +118,9 @@ def _memory(learner: Learner, online: dict[int, Tensor]) -> Extra:
 
 def learn(learner: Learner, target: Sequence[Slice], length: LengthSettings, mode: Mode, seed: int) -> Tensors:
     """Run a learner over the target."""
-    settings, per_pass, online = learner.settings, math.ceil(len(target) / length.batch_size), dict[int, Tensor]()
+    settings = learner.settings
+    per_pass = math.ceil(len(target) / length.batch_size)
+    online = dict[int, Tensor]()
     steps, rate = (
         (per_pass, settings.batch_learning_rate)
         if mode == "batch"

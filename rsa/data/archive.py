@@ -61,11 +61,9 @@ def _is_dicom(path: Path) -> bool:
 
 
 def _note_image(archive: Archive, header: Dataset, path: Path) -> None:
-    uid, study, number = (
-        str(header.SeriesInstanceUID),
-        str(header.get("StudyInstanceUID", "")),
-        header.get("SeriesNumber"),
-    )
+    uid = str(header.SeriesInstanceUID)
+    study = str(header.get("StudyInstanceUID", ""))
+    number = header.get("SeriesNumber")
     space, modality, description = (
         str(header.get(name) or "") for name in ("FrameOfReferenceUID", "Modality", "SeriesDescription")
     )

@@ -26,7 +26,9 @@ def _distortions(count: int, window: tuple[int, int], settings: AugmentSettings,
     """(count, rows, columns, 2) offsets, each as (x, y)."""
     y, x = torch.meshgrid(*(torch.arange(length) - (length - 1) / 2 for length in window), indexing="ij")
     flip, turn, zoom, across, down = _uniform(random, 5, count, 1, 1)
-    angle, scale, x = turn * math.radians(settings.rotation), settings.scale**zoom, torch.where(flip < 0, -x, x)
+    angle = turn * math.radians(settings.rotation)
+    scale = settings.scale**zoom
+    x = torch.where(flip < 0, -x, x)
     columns = scale * (x * angle.cos() - y * angle.sin()) + across * settings.shift * window[1]
     rows = scale * (x * angle.sin() + y * angle.cos()) + down * settings.shift * window[0]
     knots = settings.elastic * torch.randn(count, 2, 5, 5, generator=random)

@@ -139,7 +139,8 @@ def _labels(listing: Listing, sequence: str | None, label: Sequence[str], where:
             space = pick(spaces, sequence, where, "sequence")
         entries = [each for each in entries if each.space.casefold() in ("", space.casefold())]
     if regions := {each.region for each in entries} - {""}:
-        names, label = [each for each in label if not each.isdecimal()], [each for each in label if each.isdecimal()]
+        names = [each for each in label if not each.isdecimal()]
+        label = [each for each in label if each.isdecimal()]
         usual = [each for each in regions if re.fullmatch("tumou?r|lesion", each, re.IGNORECASE)]
         if len(names or usual) != 1:
             raise RSAError(

@@ -93,7 +93,9 @@ _NUDGE = np.array([1e-4, 2e-4, 3e-4])  # voxels; a centre exactly on a border co
 
 def fill(polygons: Sequence[Array], scan: Scan) -> Scan:
     """The 0/1 mask of some polygons on a scan's grid."""
-    mask, axes, to_index = np.zeros(scan.voxels.shape, np.uint8), _axes(polygons), np.linalg.inv(scan.affine)
+    mask = np.zeros(scan.voxels.shape, np.uint8)
+    axes = _axes(polygons)
+    to_index = np.linalg.inv(scan.affine)
     if max(np.ptp(each @ axes[2]) for each in polygons) > 1:
         raise RSAError(f"the outlines of {scan.case} do not lie on parallel planes")
     planes, beyond = _planes(polygons, axes[2]), 0

@@ -39,7 +39,8 @@ def _side(mask: Scan, middle: float) -> str:
     indices = np.argwhere(voxels := np.atleast_3d(mask.voxels))
     box = tuple(map(slice, indices.min(0), indices.max(0) + 1))
     parts = ndimage.label(voxels[box], np.ones((3, 3, 3)))[0][tuple((indices - indices.min(0)).T)] - 1
-    right, sizes = np.bincount(parts, apply_affine(mask.affine, indices)[:, 0] > middle), np.bincount(parts)
+    right = np.bincount(parts, apply_affine(mask.affine, indices)[:, 0] > middle)
+    sizes = np.bincount(parts)
     sides = {"right" if share > 2 / 3 else "left" if share < 1 / 3 else "midline" for share in right / sizes}
     return "both" if {"left", "right"} <= sides else min(sides, key=lambda side: side == "midline")
 
@@ -63,7 +64,9 @@ class Measures(NamedTuple):
 
 def measure(scan: Scan, mask: Scan, spacing: float | None = None) -> Measures:
     """Measure a 0/1 mask of a scan."""
-    marked, pixel, sized = axial(mask), pixel_size(scan, spacing), not has_placeholder_geometry(scan)
+    marked = axial(mask)
+    pixel = pixel_size(scan, spacing)
+    sized = not has_placeholder_geometry(scan)
     if not (boxes := ndimage.find_objects(marked)):
         return Measures("none", 0, 0, 0, False)
     parts, _ = ndimage.label(marked[boxes[0]], np.ones((3, 3, 3)))

@@ -160,7 +160,8 @@ def patient(
     chance = Chance(generator("phantom", seed, case))
     left, spin_echo = chance.between(0, 1) < 0.5, chance.between(0, 1) < 0.2
     x, y, z = _coordinates(chance)
-    layers, marked = _skull(x, y, z, chance) + _fossa(x, y, z, chance), torch.zeros(_PLANES, dtype=torch.bool)
+    layers = _skull(x, y, z, chance) + _fossa(x, y, z, chance)
+    marked = torch.zeros(_PLANES, dtype=torch.bool)
     for side in ["left" if left else "right"] if sides is None else sides:
         growth = _tumour(x if side == "left" else -x, y, z, chance)
         layers, marked = layers + growth, marked | growth[0][1]

@@ -179,7 +179,8 @@ def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: flo
 # %% ../../nbs/data/12_slices.ipynb #3448a4a5
 def to_mask(probabilities: Tensor, scan: Scan) -> Scan:
     """(slice, 1, rows, columns) probabilities as a 0/1 mask on the scan's own grid."""
-    mask, held = np.zeros(axial(scan).shape, np.uint8), (probabilities.flatten(1) > 0.5).any(1).cpu().numpy()
+    mask = np.zeros(axial(scan).shape, np.uint8)
+    held = (probabilities.flatten(1) > 0.5).any(1).cpu().numpy()
     if held.any():
         mask[held] = _resample(probabilities[:, 0].cpu().numpy()[held], mask.shape[1:])[:, 0] > 0.5
     return from_axial(mask, scan)

@@ -45,7 +45,10 @@ def _trial(experiment: Experiment, setting: Setting, value: float, seed: int) ->
 
 def ablate(experiment: Experiment, setting: Setting) -> Table:
     """Table 2, 3 or 4."""
-    (number, symbol, _), settings, study, rows = _TABLES[setting], experiment.settings, experiment.study, list[Row]()
+    number, symbol, _ = _TABLES[setting]
+    settings = experiment.settings
+    study = experiment.study
+    rows = list[Row]()
     for value in sorted(set(getattr(settings.ablation, f"{setting}_values"))):
         quality, quantity, scores = zip(
             *(_trial(experiment, setting, value, seed) for seed in experiment.seeds), strict=True

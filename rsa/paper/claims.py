@@ -59,7 +59,8 @@ def _table1(lines: Lines) -> Iterator[Finding]:
     yield _finding("RSA has a lower ASSD than FSM", ours < fsm, "{:.2f} mm against {:.2f}", ours, fsm)
     gap = max(max(dice) - min(dice) for dice in ([figure(each, mode) for each in _ENTROPY] for mode in _MODES))
     yield _finding("TENT, EATA and SAR do alike (within 2 Dice points)", gap <= 2, "at most {:.1f} apart", gap)
-    ours, least = figure("RSA", key="dice_sd"), min(figure(each, key="dice_sd") for each in (*rivals, "FSM"))
+    ours = figure("RSA", key="dice_sd")
+    least = min(figure(each, key="dice_sd") for each in (*rivals, "FSM"))
     yield _finding(
         "Centralized, RSA's Dice varies least between seeds", ours < least, "± {:.1f} against ± {:.1f}", ours, least
     )

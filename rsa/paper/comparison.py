@@ -63,10 +63,8 @@ def _best(rows: list[Row]) -> set[tuple[int, str]]:
 
 def compare(experiment: Experiment, methods: Sequence[str] | None = None) -> Table:
     """Table 1, for all the methods or for some."""
-    study, rows = (
-        experiment.study,
-        [_method_row(experiment, "source-only", "centralized"), _target_only_row(experiment)],
-    )
+    study = experiment.study
+    rows = [_method_row(experiment, "source-only", "centralized"), _target_only_row(experiment)]
     adapting = [name for name in methods or METHODS if name != "source-only"]
     rows += [_method_row(experiment, name, mode) for name in adapting for mode in modes(find_method(name))]
     notes = [

@@ -66,7 +66,8 @@ def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -
     """Draw Figure 2 in a new pyplot figure."""
     scored, t_r = experiment.study.scored, experiment.settings.select.t_r
     chosen = spread_of_cases(scored.slices, scored.examples, 5)
-    images, journeys = [scored.slices[i].image for i in chosen], [journey(experiment, scored.slices[i]) for i in chosen]
+    images = [scored.slices[i].image for i in chosen]
+    journeys = [journey(experiment, scored.slices[i]) for i in chosen]
     rows: dict[str, tuple[list[Tensor], list[Tensor]]] = {
         "target slice": (images, []),
         "edges": ([each.edges[each.best.edge] for each in journeys], []),

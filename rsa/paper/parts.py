@@ -49,7 +49,8 @@ def _votes_alone(experiment: Experiment, seed: int) -> list[Tensor]:
 
 def _supervised(experiment: Experiment, seed: int) -> list[Tensor]:
     target, run = experiment.study.target, experiment.run(seed)
-    start, labels = experiment.models(["generalist"], seed)["generalist"], [each.label for each in target.examples]
+    start = experiment.models(["generalist"], seed)["generalist"]
+    labels = [each.label for each in target.examples]
     models = {"generalist": teach(start, target.slices, labels, run.settings.student, run)}
     return [
         each

@@ -19,9 +19,13 @@ BASELINES = ("tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balan
 
 def sweep(experiment: Experiment, methods: Sequence[str] = BASELINES) -> Table:
     """The slice Dice of each baseline at each of `sweep_rates`, on the target cohort."""
-    trial, rates, rows, best = experiment.on_target(), experiment.settings.sweep.rates, list[Row](), set()
+    trial = experiment.on_target()
+    rates = experiment.settings.sweep.rates
+    rows = list[Row]()
+    best = set()
     for name, mode in ((each, mode) for each in methods for mode in modes(METHODS[each])):
-        setting, cells = name.replace("-", "_") + "_batch" * (mode == "batch") + "_learning_rate", {}
+        setting = name.replace("-", "_") + "_batch" * (mode == "batch") + "_learning_rate"
+        cells = {}
         for rate in rates:
             runs = [trial.run(seed, mode, **{setting: rate}) for seed in trial.seeds]
             scores = [trial.score(f"{setting} = {rate:g}", run.seed, trial.predictions(name, run)) for run in runs]

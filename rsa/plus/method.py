@@ -99,7 +99,8 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
         student = (
             teach(models["generalist"], slices, labels, settings.student, run) if admitted else models["generalist"]
         )
-    found, used = sum(case.confidence > 0 for case in cases), sum(len(cases[index].scan) for index in admitted)
+    found = sum(case.confidence > 0 for case in cases)
+    used = sum(len(cases[index].scan) for index in admitted)
     say(f"The votes found a tumour in {found} of {len(cases)} scans, and the model learnt from {len(admitted)}.")
 
     def segment(scan: Sequence[Slice]) -> Tensor:

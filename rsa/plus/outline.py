@@ -59,7 +59,8 @@ def weigh_by_appearance(
     smooth: Volume, image: Volume, inside: Volume, spacing: Spacing, settings: OutlineSettings
 ) -> Volume:
     """The probability that each voxel of a region's box is tumour, given its vote and its grey level."""
-    q, bins = (smooth / smooth[inside].max()).clip(1e-4, 0.98), (image * (_BINS - 1)).round().astype(int)
+    q = (smooth / smooth[inside].max()).clip(1e-4, 0.98)
+    bins = (image * (_BINS - 1)).round().astype(int)
     ring = ~inside & (ndimage.distance_transform_edt(~inside, spacing) <= settings.ring_mm)
     likelihood = (_histogram(bins, q * inside) / _histogram(bins, ring)) ** settings.appearance
     odds = q / (1 - q) * (1 - settings.cut) / settings.cut * likelihood[bins]
@@ -82,10 +83,8 @@ def flow(p: Volume, image: Volume, spacing: Spacing, settings: OutlineSettings) 
 def outline(votes: Tensor, image: Tensor, spacing: Spacing, settings: OutlineSettings) -> Tensor:
     """The tumours in a scan's (slice, rows, columns) votes, as probabilities to be cut at one half."""
     raw, grey = votes.float().numpy(), image.float().numpy()
-    smooth, result = (
-        ndimage.gaussian_filter(raw, np.divide(settings.smooth_mm, spacing), mode="nearest"),
-        np.zeros_like(raw),
-    )
+    smooth = ndimage.gaussian_filter(raw, np.divide(settings.smooth_mm, spacing), mode="nearest")
+    result = np.zeros_like(raw)
     for box, inside in find_regions(raw, smooth, spacing, settings):
         p = flow(weigh_by_appearance(smooth[box], grey[box], inside, spacing, settings), grey[box], spacing, settings)
         p /= p[inside].max()  # or the flow could drain a small tumour away

@@ -112,10 +112,8 @@ def paint(
     edges = torch.stack(list(in_threads(lambda image: ranked_edges(image[0], shares, blur), images)), dim=1)
 
     def draw(number: int, span: slice) -> Tensor:
-        streams, mirror = (
-            (generator("paint", seed, each.case, each.position, number) for each in scan[span]),
-            [-1] * (number % 2),
-        )
+        streams = (generator("paint", seed, each.case, each.position, number) for each in scan[span])
+        mirror = [-1] * (number % 2)
         noise = torch.stack([torch.randn(images[0].shape, generator=stream) for stream in streams])
         denoise = partial(model, edges=edges[number, around[span]].to(device()).flip(mirror).float())
         with autocast():

@@ -45,10 +45,8 @@ def train_student(
     seed: int,
 ) -> Tensors:
     """The weights of a copy of `generalist`, trained on model-labelled target slices."""
-    model, sampler = (
-        deepcopy(generalist),
-        Sampler(Slabs(slices, labels, slab.reach_mm), window, augment, settings.tumour_share),
-    )
+    model = deepcopy(generalist)
+    sampler = Sampler(Slabs(slices, labels, slab.reach_mm), window, augment, settings.tumour_share)
 
     def batch(random: torch.Generator) -> tuple[Tensor, Tensor]:
         slabs, y = sampler(settings.batch_size, random)

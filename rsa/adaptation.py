@@ -36,7 +36,11 @@ _FIXED = (
 )
 
 
-def _settings_for(bundle: Bundle, method: str, changes: Mapping[str, object]) -> Settings:
+def _settings_for(bundle: Bundle, method: str, mode: Mode, changes: Mapping[str, object]) -> Settings:
+    if mode not in get_args(Mode):
+        raise RSAError(f"unknown mode {mode!r}; choose from {', '.join(get_args(Mode))}")
+    if mode == "batch" and not find_method(method).online:
+        raise RSAError(f"{method} has no batch mode; use --mode centralized")
     for part in find_method(method).parts:
         if part not in bundle.manifest.parts:
             raise RSAError(
@@ -63,6 +67,20 @@ def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tens
         yield to_mask(torch.stack([probability for _, probability in pairs]), scans[case])
 
 # %% ../nbs/22_adaptation.ipynb #69b1a60b
+def _already_there(
+    folder: Path, run: str, reviews: bool, masks: Path | None, cohort: Cohort, overwrite: bool
+) -> Bundle | None:
+    """The bundle of this run if nothing is left to do, None if it may go ahead, and otherwise an error."""
+    done = finished(folder, run, overwrite)
+    if done and not masks and (not reviews or has_report(folder, run)):
+        return done
+    if reviews:
+        check_report_folder(folder, run, overwrite)
+    if masks and not (done or overwrite) and (taken := existing_files(masks, cohort)):
+        raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")
+    return None
+
+
 def _write_result(folder: Path, manifest: Manifest, adapted: Adapted, review: Review | None, overwrite: bool) -> None:
     counts = dict(adapted.report) | ({"warnings": len(review.warnings)} if review else {})
     replaced = Bundle.open(folder).manifest.run if (folder / "manifest.json").exists() else manifest.run
@@ -72,7 +90,7 @@ def _write_result(folder: Path, manifest: Manifest, adapted: Adapted, review: Re
     if review:
         write_report(folder, manifest.run, review)
 
-
+# %% ../nbs/22_adaptation.ipynb #892cad4f
 def adapt(
     bundle: Location,
     target: Scans,
@@ -112,19 +130,12 @@ def adapt(
     **changes
         Any settings of adaptation, such as `student_steps=800`.
     """
-    if mode not in get_args(Mode):
-        raise RSAError(f"unknown mode {mode!r}; choose from {', '.join(get_args(Mode))}")
-    source = Bundle.open(bundle)
-    folder = output_folder(out)
-    cohort = open_cohort(target, sequence=sequence)
+    source, folder = Bundle.open(bundle), output_folder(out)
     if folder == source.folder:
         raise RSAError(f"{folder} is the source bundle, whose other parts would be lost; choose another --out")
     method = method or source.manifest.method
-    if mode == "batch" and not find_method(method).online:
-        raise RSAError(f"{method} has no batch mode; use --mode centralized")
-    settings = _settings_for(source, method, changes)
-    grid = load_grid(source)
-    store = Store.beside(folder)
+    settings, grid = _settings_for(source, method, mode, changes), load_grid(source)
+    cohort, store = open_cohort(target, sequence=sequence), Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
     chosen, models = find_method(method), load_models(source, find_method(method).parts)
     with store.claim(folder):
@@ -132,15 +143,10 @@ def adapt(
         # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
         edition = None if can_fingerprint(chosen.adapt) else uuid4().hex
         name = call_fingerprint("rsa.adaptation.adapt", models, slices, grid, method, edition, mode, settings, seed)
-        done = finished(folder, name, overwrite)
-        if done and not masks_folder and (not chosen.reviews or has_report(folder, name)):
+        if done := _already_there(folder, name, chosen.reviews, masks_folder, cohort, overwrite):
             warned = bool(done.manifest.report.get("warnings"))
             say("This adaptation is already finished." + " Its report has a warning." * warned)
             return done
-        if chosen.reviews:
-            check_report_folder(folder, name, overwrite)
-        if masks_folder and not (done or overwrite) and (taken := existing_files(masks_folder, cohort)):
-            raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")
         how = f"{mode}, {device().type}, {precision()}"
         say(f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({how}).")
         adapted = chosen.adapt(models, slices, Run(settings, seed, grid.window, store, mode))

@@ -114,7 +114,7 @@ def generations(translator: Translator, slices: Sequence[Slice], run: Run) -> Te
         stacks.append(run.stage(generate, translator, slices, only, run.settings.sampler, run.seed)["images"])
     return torch.cat(stacks, dim=1)
 
-
+# %% ../nbs/06_approximation.ipynb #63f3305c
 def select(segmenter: nn.Module, images: Tensor, settings: SelectSettings) -> Tensors:
     """The lowest R of each slice's generations, and the approximations of those that pass."""
     best = [choose(*each, settings) for each in zip(images, *segment_generations(segmenter, images), strict=True)]
@@ -139,16 +139,14 @@ def approximate(models: Models, target: Sequence[Slice], run: Run) -> tuple[dict
     translator = ready_for(models["translator"], settings, sum(each.image.numel() for each in target))
 
     def stored(group: Sequence[int]) -> Tensors:
-        return run.stage(
-            select, models["segmenter"], generations(translator, [target[i] for i in group], run), settings.select
-        )
+        images = generations(translator, [target[index] for index in group], run)
+        return run.stage(select, models["segmenter"], images, settings.select)
 
     accepted, r = {}, torch.empty(len(target))
     for group, found in zip(groups, shared_out(stored, groups, "translate"), strict=True):
         r[group] = found["r"]
         for row, index in enumerate(group):
             if f"image/{row}" in found:
-                accepted[index] = Approximation(
-                    found[f"image/{row}"], found[f"label/{row}"], float(r[index]), *found["from"][row].tolist()
-                )
+                image, label = found[f"image/{row}"], found[f"label/{row}"]
+                accepted[index] = Approximation(image, label, float(r[index]), *found["from"][row].tolist())
     return dict(sorted(accepted.items())), r

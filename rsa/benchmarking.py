@@ -119,16 +119,15 @@ def _trainings(bench: Bench) -> Iterator[Stage]:
 def _for_steps(training: Callable[..., object], settings: Any, steps: int) -> None:
     training(settings.model_copy(update={"steps": steps, "epochs": None}), 0)
 
-# %% ../nbs/speed/95_benchmark.ipynb #04c1fed9
+# %% ../nbs/speed/95_benchmark.ipynb #53818f0c
 def _translations(bench: Bench) -> Iterator[Stage]:
     settings, models, slices = bench.settings, bench.models, bench.data.slices
     sampler, translator = settings.sampler, models["translator"]
     faster = ready_for(translator, settings, PAPER_SLICES * slices[0].image.numel())
 
     def redraw(model: Any, steps: int, count: int) -> Tensor:
-        return generate(model, slices[:count], settings.target_edges, sampler.model_copy(update={"steps": steps}), 0)[
-            "images"
-        ]
+        how = sampler.model_copy(update={"steps": steps})
+        return generate(model, slices[:count], settings.target_edges, how, 0)["images"]
 
     def repaint(count: int) -> Tensor:
         return paint(models["painter"], slices[:count], *brushwork(settings), 0)
@@ -136,21 +135,26 @@ def _translations(bench: Bench) -> Iterator[Stage]:
     few = (0, min(len(slices), max(3, 128 // sampler.steps)))
     slow = partial(redraw, translator, PLAIN_STEPS)
     ours = partial(redraw, faster, sampler.steps)
-    yield Stage(
-        "translate (RSA), same steps", "slice", ours, few, plain_work=partial(redraw, translator, sampler.steps)
-    )
+    same = partial(redraw, translator, sampler.steps)
+    yield Stage("translate (RSA), same steps", "slice", ours, few, plain_work=same)
     yield Stage("translate (RSA), against 50 steps", "slice", ours, few, plain_work=slow)
     yield Stage("translate (RSA+), against RSA's 50 steps", "slice", repaint, (0, len(slices)), plain_work=slow)
 
-
+# %% ../nbs/speed/95_benchmark.ipynb #87620d53
 def _others(bench: Bench) -> list[Stage]:
     settings, models, slices, grid = bench.settings, bench.models, bench.data.slices, bench.grid
     truth = torch.cat([each.label for each in bench.data.examples]).half()
-    grey = (
-        torch.stack([255 * each.image for each in slices])
-        .byte()[:, :, None]
-        .expand(-1, settings.target_edges.n, settings.sampler.samples, -1, -1)
-    )
+    grey = torch.stack([255 * each.image for each in slices]).byte()[:, :, None]
+    grey = grey.expand(-1, settings.target_edges.n, settings.sampler.samples, -1, -1)
+
+    def edges(count: int) -> object:
+        return [target_edges(each.image, settings.target_edges) for each in slices[:count]]
+
+    def choose(count: int) -> object:
+        return select(models["segmenter"], grey[:count], settings.select)
+
+    def score(count: int) -> object:
+        return evaluate(bench.copies("labels", count), bench.copies("labels", count))
 
     def read(count: int) -> None:
         with tempfile.TemporaryDirectory(dir=bench.folder) as empty:
@@ -169,26 +173,11 @@ def _others(bench: Bench) -> list[Stage]:
 
     return [
         Stage("read", "slice", read, (0, 4), len(slices)),
-        Stage(
-            "edges",
-            "slice",
-            lambda count: [target_edges(each.image, settings.target_edges) for each in slices[:count]],
-            (0, len(slices)),
-        ),
-        Stage(
-            "segment, refine and select (RSA)",
-            "slice",
-            lambda count: select(models["segmenter"], grey[:count], settings.select),
-            (0, len(slices)),
-        ),
+        Stage("edges", "slice", edges, (0, len(slices))),
+        Stage("segment, refine and select (RSA)", "slice", choose, (0, len(slices))),
         Stage("vote and outline (RSA+)", "slice", vote, (0, 1), len(slices)),
         Stage("segment a scan (RSA+)", "scan", segment, (0, 1)),
-        Stage(
-            "score a scan",
-            "scan",
-            lambda count: evaluate(bench.copies("labels", count), bench.copies("labels", count)),
-            (0, 4),
-        ),
+        Stage("score a scan", "scan", score, (0, 4)),
     ]
 
 # %% ../nbs/speed/95_benchmark.ipynb #044920f2
@@ -209,11 +198,9 @@ def differences(models: Models, slices: Any, settings: Settings) -> dict[str, fl
     """The mean absolute difference between our outputs and the plain ones."""
 
     def outputs() -> dict[str, Tensor]:
+        drawn = generate(models["translator"], slices, settings.target_edges, settings.sampler, 0)
         return {
-            "RSA's generations": generate(models["translator"], slices, settings.target_edges, settings.sampler, 0)[
-                "images"
-            ]
-            / 255,
+            "RSA's generations": drawn["images"] / 255,
             "RSA+'s generations": paint(models["painter"], slices, *brushwork(settings), 0),
             "probabilities": torch.stack(predict(models["segmenter"], [each.image for each in slices])[0]),
         }
@@ -248,7 +235,7 @@ def _whole_job(rows: list[Row], settings: Settings, slices_a_scan: int) -> float
     )
     return total + cost("segment a scan", TARGET_SLICES / slices_a_scan)
 
-
+# %% ../nbs/speed/95_benchmark.ipynb #4692db46
 @dataclass(frozen=True, repr=False)
 class Benchmark:
     """What `benchmark` measured."""
@@ -309,9 +296,8 @@ def _time(stage: Stage, bench: Bench, baselines: dict[object, Timed]) -> Row:
     if (work := stage.plain_work or stage.work) not in baselines:
         with plainly(bench.models):
             baselines[work] = rate(work, *((0, 2) if stage.plain_work else stage.counts))
-    return Row(
-        stage.name, stage.unit, *(each._replace(seconds=each.seconds / stage.each) for each in (ours, baselines[work]))
-    )
+    by_unit = (each._replace(seconds=each.seconds / stage.each) for each in (ours, baselines[work]))
+    return Row(stage.name, stage.unit, *by_unit)
 
 
 def benchmark(

@@ -51,7 +51,7 @@ def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
-
+# %% ../nbs/36_bundle.ipynb #ef1a580b
 @dataclass(frozen=True, repr=False)
 class Bundle:
     """A bundle on disk. It can be used wherever its path can."""
@@ -106,7 +106,7 @@ def finished(folder: Path, run: str, overwrite: bool) -> Bundle | None:
         )
     return None
 
-
+# %% ../nbs/36_bundle.ipynb #11db3932
 def write_bundle(folder: Path, manifest: Manifest, parts: Mapping[str, Tensors], overwrite: bool = False) -> Bundle:
     """Write a bundle so that it appears whole or not at all."""
     with staging(folder.parent) as scratch:

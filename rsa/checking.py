@@ -59,7 +59,7 @@ def _remarks(scan: Scan, spacing: float | None) -> list[str]:
     }
     return [remark for remark in holds if holds[remark]]
 
-# %% ../nbs/clinic/79_checking.ipynb #6c78a209
+# %% ../nbs/clinic/79_checking.ipynb #5e3f9f8b
 def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | None) -> Seen:
     """Read one case, and note its faults in place of raising them."""
     seen, marked = Seen(case), None
@@ -100,10 +100,8 @@ class Inspected:
             f"{self.name} ({self.layout})",
             f"  scans: {len(self.cases)}, with {sum(each.geometry[0] for each in read)} axial slices",
         ]
-        lines.append(
-            f"  labels: {len(labelled)}"
-            + f", with tumour in {sum(each.tumour_slices or 0 for each in labelled)} slices" * bool(labelled)
-        )
+        ill = sum(each.tumour_slices or 0 for each in labelled)
+        lines.append(f"  labels: {len(labelled)}" + f", with tumour in {ill} slices" * bool(labelled))
         if read:
             spans = [
                 " to ".join(dict.fromkeys(f"{end:.4g}" for end in (min(each), max(each))))
@@ -122,7 +120,7 @@ class Inspected:
             lines.append(f"  remark: {len(cases)} {remark}: {listed(cases)}")
         return lines
 
-
+# %% ../nbs/clinic/79_checking.ipynb #e7f6044b
 def _inspect_all(name: str, scans: Scans, sequence: str | int | None, label: Names, spacing: float | None) -> Inspected:
     images, labels, faults = open_cohort(scans, sequence=sequence), None, []
     try:
@@ -136,11 +134,8 @@ def _inspect_all(name: str, scans: Scans, sequence: str | int | None, label: Nam
 
 def _overlap(one: Inspected, other: Inspected) -> list[str]:
     """Patients of both. A study's source and target may share them, as two sequences of one training set."""
-    if {Path(one.name).name, Path(other.name).name} in (
-        {"source", "target"},
-        {"source-validation", "target-validation"},
-        {"source-test", "test"},
-    ):
+    partners = ({"source", "target"}, {"source-validation", "target-validation"}, {"source-test", "test"})
+    if {Path(one.name).name, Path(other.name).name} in partners:
         return []
     digests = {each.digest: each.case for each in one.cases if each.digest}
     twins = {
@@ -166,21 +161,14 @@ def _sheet(cohorts: Sequence[Inspected]) -> bytes:
     for index, (cohort, each) in enumerate(shown):
         left, top = index % columns * (THUMBNAIL + 4) + 2, height - index // columns * cell
         caption = f"{shortened(Path(cohort.name).name)}\n{shortened(each.case)}"
-        figure.text(
-            left / width,
-            (top - 4) / height,
-            caption,
-            va="top",
-            size=8,
-            color="red" if each.problems else "black",
-            parse_math=False,
-        )
+        colour = "red" if each.problems else "black"
+        figure.text(left / width, (top - 4) / height, caption, va="top", size=8, color=colour, parse_math=False)
         if each.thumbnail is not None:
             figure.figimage(each.thumbnail, left, top - 32 - len(each.thumbnail), origin="upper")
     figure.savefig(content := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
     return content.getvalue()
 
-
+# %% ../nbs/clinic/79_checking.ipynb #6c5e0909
 @dataclass(frozen=True, repr=False)
 class Checked:
     """What `check` found. `sheet` is the contact sheet as PNG."""
@@ -237,18 +225,14 @@ def check(
     """
     if out is not None and Path(out).suffix.lower() != ".png":
         raise RSAError(f"the contact sheet is a PNG file, so {Path(out)} should end in .png")
-    named = {
-        name: scans
-        for each in (cohort, *([others] if isinstance(others, str | os.PathLike) else others))
-        for name, scans in _cohorts_in(each).items()
-    }
+    given = [cohort, others] if isinstance(others, str | os.PathLike) else [cohort, *others]
+    named = {name: scans for each in given for name, scans in _cohorts_in(each).items()}
     found = [_inspect_all(name, scans, sequence, label, spacing) for name, scans in named.items()]
-    problems = [
-        fault for each in found for fault in each.faults + [fault for seen in each.cases for fault in seen.problems]
-    ]
-    checked = Checked(
-        found, problems + [line for pair in combinations(found, 2) for line in _overlap(*pair)], _sheet(found)
-    )
+    problems = []
+    for each in found:
+        problems += each.faults + [fault for seen in each.cases for fault in seen.problems]
+    problems += [line for pair in combinations(found, 2) for line in _overlap(*pair)]
+    checked = Checked(found, problems, _sheet(found))
     if out is not None:
         write_file(output_folder(Path(out).parent) / Path(out).name, checked.sheet)
     return checked

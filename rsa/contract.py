@@ -73,9 +73,8 @@ def unpack(stored: Tensors, like: nn.Module) -> Adapted:
     state, online, report = (from_under(kind, stored) for kind in ("segmenter", "online", "report"))
     (segmenter := deepcopy(like)).load_state_dict(state)
     predictions = [online[str(index)] for index in range(len(online))]
-    return Adapted(
-        {"segmenter": segmenter}, predictions or None, {name: value.item() for name, value in report.items()}
-    )
+    figures = {name: value.item() for name, value in report.items()}
+    return Adapted({"segmenter": segmenter}, predictions or None, figures)
 
 # %% ../nbs/09_contract.ipynb #6e7a9e37
 def arrivals(count: int, batch_size: int, seed: int, epochs: int = 1) -> list[list[int]]:
@@ -111,7 +110,7 @@ def plain_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Pre
     gamma, u = map(torch.stack, predict(models["segmenter"], [each.image for each in scan]))
     return Prediction(gamma, gamma, u)
 
-
+# %% ../nbs/09_contract.ipynb #b2a0d046
 @dataclass(frozen=True)
 class Method:
     """One way to adapt."""

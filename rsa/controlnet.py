@@ -50,7 +50,7 @@ def zero_convolution(inputs: int, outputs: int, size: int = 1) -> nn.Conv2d:
         nn.init.zeros_(parameter)
     return convolution
 
-
+# %% ../nbs/04_controlnet.ipynb #8a152f29
 class Translator(nn.Module):
     """The edge-guided diffusion model, built round a DDPM's weights if they are given."""
 

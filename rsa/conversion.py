@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .data.archive import Archive, Outlined, choose_series, outline_files, survey
-from .data.cohort import Names, as_names, draft_scan
+from .data.cohort import Names, as_name, as_names, draft_scan
 from .data.dicom import Series
 from .data.vs_seg import cohorts_of, patient_number
 from .files import Location, all_or_none, claimed, output_folder
@@ -66,6 +66,17 @@ def _write(
             for part, scan in parts.items():
                 draft_scan(scan, scratch / cohort / part, folder / cohort / part, overwrite)
 
+# %% ../nbs/clinic/73_conversion.ipynb #ec89679d
+def _complain(skipped: Mapping[str, str], faults: Sequence[str], patients: int) -> None:
+    reasons = [f"skipped {patient}: {why}" for patient, why in skipped.items()]
+    reasons += [f"skipped a file: {why}" for why in faults]
+    if len(reasons) == 1:
+        raise RSAError(reasons[0])
+    if reasons:
+        say("\n".join(reasons))
+        others = f", and {len(faults)} files that could not be read" * bool(faults)
+        raise RSAError(f"skipped {len(skipped)} of {patients} patients{others}, as listed above")
+
 # %% ../nbs/clinic/73_conversion.ipynb #e05293d4
 def convert(
     dicom: Location, out: Location, *, roi: Names = (), sequence: str | int | None = None, overwrite: bool = False
@@ -90,16 +101,13 @@ def convert(
     """
     home = Path(dicom).expanduser()
     folder = output_folder(out)
-    name = None if sequence is None else str(sequence)
+    name = as_name(sequence)
     if not home.exists():
         raise RSAError(f"{home} does not exist")
     archive = survey(home)
     if not archive.patients:
-        raise RSAError(
-            next(
-                iter(archive.faults), f"found no DICOM images in {home}" + "; unzip it first" * (home.suffix == ".zip")
-            )
-        )
+        nothing = f"found no DICOM images in {home}" + "; unzip it first" * (home.suffix == ".zip")
+        raise RSAError(archive.faults[0] if archive.faults else nothing)
     outlines, as_study = outline_files(archive), name is None and _is_the_collection(archive)
 
     def attempt(patient: str) -> list[Job] | str:
@@ -118,15 +126,3 @@ def convert(
         say(f"Scans converted: {len(done)}, of which {sum(job.series.uid in outlines for job in done)} with a label.")
     _complain({patient: why for patient, why in results.items() if isinstance(why, str)}, archive.faults, len(patients))
     return folder
-
-
-def _complain(skipped: Mapping[str, str], faults: Sequence[str], patients: int) -> None:
-    reasons = [f"skipped {patient}: {why}" for patient, why in skipped.items()] + [
-        f"skipped a file: {why}" for why in faults
-    ]
-    if len(reasons) == 1:
-        raise RSAError(reasons[0])
-    if reasons:
-        say("\n".join(reasons))
-        others = f", and {len(faults)} files that could not be read" * bool(faults)
-        raise RSAError(f"skipped {len(skipped)} of {patients} patients{others}, as listed above")

@@ -75,7 +75,7 @@ def diffusion_loss(
     targets = {"epsilon": noise, "v_prediction": velocity, "sample": clean}
     return F.mse_loss(denoise(noisy, timesteps), targets[process.config["prediction_type"]])
 
-
+# %% ../nbs/03_diffusion.ipynb #426f51e4
 def draw_noise(
     images: Tensor, timesteps: int, settings: DiffusionTrainingSettings, random: torch.Generator
 ) -> tuple[Tensor, Tensor]:
@@ -95,19 +95,8 @@ def fit_denoiser(
     label: str,
 ) -> Tensors:
     """Train any of our diffusion models on batches drawn from this many examples, and return its weights."""
-    steps, advice = settings.total_steps(examples), f"raise {label}_passes, now {settings.passes}"
-    fit(
-        model,
-        batch,
-        loss,
-        settings,
-        steps=steps,
-        seed=seed,
-        label=label,
-        alike=True,
-        passes=settings.passes,
-        if_too_large=advice,
-    )
+    steps = settings.total_steps(examples)
+    fit(model, batch, loss, settings, steps=steps, seed=seed, label=label, alike=True, passes=settings.passes)
     return weights(model)
 
 # %% ../nbs/03_diffusion.ipynb #805b302b

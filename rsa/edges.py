@@ -50,6 +50,5 @@ def target_thresholds(settings: TargetEdgeSettings) -> list[float]:
 
 def target_edges(image: Tensor, settings: TargetEdgeSettings) -> Tensor:
     """The (n, rows, columns) edge maps of an unlabelled slice, from the lowest threshold to the highest."""
-    return torch.from_numpy(
-        np.stack([canny(image, T, settings.weak, settings.blur) for T in target_thresholds(settings)])
-    ).float()
+    maps = [canny(image, T, settings.weak, settings.blur) for T in target_thresholds(settings)]
+    return torch.from_numpy(np.stack(maps)).float()

@@ -66,9 +66,8 @@ class EvidentialUNet(nn.Module):
     def forward(self, images: Tensor) -> NIG:
         features = self.unet(2 * images - 1)
         with torch.autocast(images.device.type, enabled=False):
-            logit, omega, alpha, beta = (
-                self.head(features.movedim(1, -1).float()).movedim(-1, 0).contiguous()[:, :, None]
-            )
+            numbers = self.head(features.movedim(1, -1).float())
+        logit, omega, alpha, beta = numbers.movedim(-1, 0).contiguous()[:, :, None]
         omega, alpha, beta = F.softplus(omega), F.softplus(alpha), F.softplus(beta)
         return NIG(logit, omega.clamp(1e-3, 20), 1 + alpha.clamp(1e-3, 19), beta + 0.2)
 
@@ -109,17 +108,8 @@ def fit_segmenter(
     label: str,
 ) -> Tensors:
     """Train `model` on batches of images and labels, drawn from this many examples, and return its weights."""
-    how = partial(evidential_loss, model, loss)
-    fit(
-        model,
-        lambda _, random: batch(random),
-        how,
-        settings,
-        steps=settings.total_steps(examples),
-        seed=seed,
-        label=label,
-        alike=True,
-    )
+    how, steps = partial(evidential_loss, model, loss), settings.total_steps(examples)
+    fit(model, lambda _, random: batch(random), how, settings, steps=steps, seed=seed, label=label, alike=True)
     return weights(model)
 
 # %% ../nbs/05_evidential.ipynb #8cf8c53c

@@ -64,7 +64,7 @@ def staging(folder: Path) -> Iterator[Path]:
             ) from error
         raise
 
-
+# %% ../nbs/34_files.ipynb #e21fe057
 def publish(draft: Path, final: Path) -> None:
     """Flush a finished file or folder to the disk and give it its final name."""
     for path in filter(Path.is_file, [draft, *draft.rglob("*")]):

@@ -38,11 +38,11 @@ def assess(
     """The reasons to doubt one scan's mask."""
     (confidence, left_out), found = _confidence_and_left_out(prediction), measures.regions > 0
     share = float((prediction.tumour > 0.5).float().mean())
+    unsure = confidence < settings.least_confidence
     reasons = {
         f"No tumour was found; the highest probability anywhere was {prediction.gamma.max():.2f}.": not found,
         f"The mask covers {share:.0%} of the scan.": share > settings.most_marked,
-        f"The model is unsure: its mean probability in the mask is {confidence:.2f}.": found
-        and confidence < settings.least_confidence,
+        f"The model is unsure: its mean probability in the mask is {confidence:.2f}.": found and unsure,
         "Something else looked like tumour too, and was left out.": found and left_out > settings.most_left_out,
         f"The mask is in {measures.regions} separate pieces.": measures.regions > 1,
         "The mask is small enough to be a vessel or noise.": found and measures.volume_cm3 < settings.least_cm3,

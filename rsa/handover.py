@@ -29,20 +29,12 @@ from .threads import in_threads
 # %% ../nbs/clinic/80_handover.ipynb #c7788afc
 def _table(findings: Iterable[Finding]) -> bytes:
     head = ["case", "side", "volume_cm3", "largest_axial_diameter_mm", "confidence", "doubts"]
-    rows: list[list[str | float]] = [
-        [
-            case,
-            measures.side,
-            round(measures.volume_cm3, 3),
-            round(measures.diameter_mm, 1),
-            round(confidence, 2),
-            " ".join(reasons),
-        ]
-        for case, measures, confidence, reasons in findings
-    ]
+    rows = list[list[str | float]]()
+    for case, (side, volume, diameter, *_), confidence, reasons in findings:
+        rows.append([case, side, round(volume, 3), round(diameter, 1), round(confidence, 2), " ".join(reasons)])
     return csv_text([head, *rows]).encode("utf-8-sig", "replace")
 
-
+# %% ../nbs/clinic/80_handover.ipynb #13b57467
 class Delivered(NamedTuple):
     """What is kept of a scan once its files are drafted."""
 
@@ -66,19 +58,23 @@ def _page(delivered: Sequence[Delivered], bundle: Bundle) -> bytes:
     findings = sorted((each.finding for each in delivered), key=most_doubtful_first)
     pictures = {each.finding.case: each.pictures for each in delivered}
     unoriented = [each.finding.case for each in delivered if not each.oriented]
-    return render(findings, pictures, unoriented, model, [note for note in notes if notes[note]]).encode(
-        errors="replace"
-    )
+    page = render(findings, pictures, unoriented, model, [note for note in notes if notes[note]])
+    return page.encode(errors="replace")
 
 # %% ../nbs/clinic/80_handover.ipynb #c288ac12
 def _require_nothing_lost(folder: Path, table: bytes) -> None:
     old, page = folder / "measurements.csv", folder / "report.html"
-    if not set(old.read_bytes().splitlines()) <= set(table.splitlines()) if old.exists() else page.exists():
-        raise RSAError(
-            f"{old if old.exists() else page} is of other scans, or was edited; choose another folder, or --overwrite"
-        )
+    if old.exists() and set(old.read_bytes().splitlines()) <= set(table.splitlines()):
+        return
+    if lost := [path for path in (old, page) if path.exists()]:
+        raise RSAError(f"{lost[0]} is of other scans, or was edited; choose another folder, or --overwrite")
 
 
+def _outdates_seg(mask: Scan, folder: Path) -> bool:
+    old, seg = folder / f"{mask.case}.nii.gz", folder / "dicom-seg" / f"{mask.case}.dcm"
+    return seg.exists() and old.exists() and not same(mask, read_scan(old, mask.case))
+
+# %% ../nbs/clinic/80_handover.ipynb #6cd568cd
 def hand_over(
     predictions: Iterable[tuple[Scan, Prediction]],
     bundle: Bundle,
@@ -94,24 +90,18 @@ def hand_over(
     def draft(pair: tuple[Scan, Prediction]) -> Delivered:
         (scan, prediction), case = pair, pair[0].case
         mask, uncertainty = to_mask(prediction.tumour, scan), to_map(prediction.uncertainty, scan)
-        (path,) = draft_scan(mask, scratch, folder, overwrite).paths
+        draft_scan(mask, scratch, folder, overwrite)
         draft_scan(uncertainty, scratch / "uncertainty", folder / "uncertainty", overwrite)
         if dicom_seg and isinstance(series := cohort.entries[case], Series):
             from rsa.data.seg import write_seg  # highdicom takes a while to import
 
             (scratch / "dicom-seg").mkdir(exist_ok=True)
             write_seg(mask, series, scratch / "dicom-seg" / f"{case}.dcm")
-        stale = (
-            not dicom_seg
-            and (folder / "dicom-seg" / f"{case}.dcm").exists()
-            and path.exists()
-            and not same(mask, read_scan(path, case))
-        )
+        stale = not dicom_seg and _outdates_seg(mask, folder)
         guessed, pixel = size_is_guessed(scan, grid, spacing), pixel_size(scan, spacing, grid)
         finding = assess(case, prediction, measure(scan, mask, spacing), guessed, bundle.manifest.settings.doubt)
-        return Delivered(
-            finding, views(scan, mask, uncertainty, pixel), is_oriented(scan), shows_more(scan, grid, spacing), stale
-        )
+        pictures = views(scan, mask, uncertainty, pixel)
+        return Delivered(finding, pictures, is_oriented(scan), shows_more(scan, grid, spacing), stale)
 
     with all_or_none(folder) as scratch:
         delivered = list(in_threads(draft, predictions))

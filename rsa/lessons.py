@@ -23,6 +23,7 @@ from .data.phantom import patient
 from .data.slabs import by_scan
 from .data.slices import Slice, slice_cohort
 from .evidential import predict
+from .messages import without_remarks
 from .methods import load_grid, load_models
 from .metrics import dice
 from .paper.experiment import Experiment, open_experiment
@@ -46,9 +47,8 @@ class Lesson:
     def slices(self, cohort: str) -> tuple[list[Slice], list[Tensor]]:
         """The slices and true masks of `source`, `target`, `test`, or `unseen source` (more ceT1 patients)."""
         if cohort == "unseen source":
-            images, labels = map(
-                open_cohort, zip(*(patient(f"unseen-{number}", "ceT1") for number in range(2)), strict=True)
-            )
+            patients = [patient(f"unseen-{number}", "ceT1") for number in range(2)]
+            images, labels = map(open_cohort, zip(*patients, strict=True))
         else:
             images = open_cohort(self.study / cohort)
             labels = open_cohort(self.study / cohort, "labels")
@@ -87,7 +87,7 @@ class Lesson:
         """A one-seed experiment on the same phantom, which finds these models in the store."""
         return open_experiment(None, self.folder / "lesson-results", self.bundle.manifest.profile, overwrite=True)
 
-
+# %% ../nbs/27_lessons.ipynb #6e7214dd
 def lesson(*methods: str) -> Lesson:
     """Train on the phantom under `data/` for some methods (by default, the paper's), or fetch that training."""
     methods = methods or ("rsa", "eata")
@@ -95,7 +95,8 @@ def lesson(*methods: str) -> Lesson:
     folder = Path(rsa.__file__).parents[1] / ("data/smoke" if profile == "smoke" else "data")
     out = folder / f"lesson-{methods[0]}"
     study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
-    bundle = train(study / "source", out, method=methods, profile=profile, overwrite=True)
+    with without_remarks():
+        bundle = train(study / "source", out, method=methods, profile=profile, overwrite=True)
     manifest = bundle.manifest
     run = Run(manifest.settings, manifest.seed, load_grid(bundle).window, Store.beside(bundle.folder))
     return Lesson(folder, study, bundle, load_models(bundle, manifest.parts), run)

@@ -53,19 +53,14 @@ def _together(model: nn.Module, measure: Loss, label: str, *batch: Tensor) -> Te
         )
     value = measure(*(rows := own_rows(batch)))
     assert value is not None
-    norms = [
-        each
-        for module in model.modules()
-        if isinstance(module, nn.BatchNorm2d)
-        for each in module.buffers()
-        if each.is_floating_point()
-    ]
+    layers = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    norms = [each for layer in layers for each in layer.buffers() if each.is_floating_point()]
     shared = [value, *norms, *(each.grad for each in model.parameters() if each.grad is not None)]
     torch._foreach_mul_(shared, len(rows[0]) / len(batch[0]))
     add_up(shared)
     return value
 
-
+# %% ../nbs/33_loop.ipynb #28162d68
 def _diverged(label: str, step: int) -> RSAError:
     return RSAError(f"the {label} training stopped being finite at step {step}; lower {label}_learning_rate")
 
@@ -75,6 +70,17 @@ def _require_finite(model: nn.Module, label: str, step: int) -> None:
         raise _diverged(label, step)
 
 # %% ../nbs/33_loop.ipynb #ba4e6068
+def _step(
+    model: nn.Module, loss: Loss, update: Callable[[], None], label: str, alike: bool, passes: int
+) -> tuple[Loss, Callable[[], None]]:
+    """The two halves of a step, measuring the gradient and moving the weights, each as fast as it can be made."""
+    measure: Loss = partial(_gradient, model, loss, passes)
+    if not alike:
+        return measure, update
+    measure = replayed(measure)
+    return partial(_together, model, measure, label) if launched_as().size > 1 else measure, replayed(update)
+
+# %% ../nbs/33_loop.ipynb #19a0e85d
 def fit(
     model: nn.Module,
     batch: Callable[[int, torch.Generator], Sequence[Tensor] | None],
@@ -87,7 +93,7 @@ def fit(
     after: Callable[[int], None] | None = None,
     extra: Extra | None = None,
     alike: bool = False,
-    passes: int = 1,
+    passes: int | None = None,
     if_too_large: str = "",
 ) -> list[float]:
     """Train the parameters of `model` that require a gradient, in place. Returns the loss at each step taken."""
@@ -104,14 +110,11 @@ def fit(
 
     if alike and (first := make(0)) and repays_compiling(model, steps * first[0][:, 0].numel()):
         loss = compiled(loss)
-    measure: Loss = partial(_gradient, model, loss, passes)
-    move: Callable[[], None] = partial(_update, parameters, optimisers, settings.clip_norm)
-    if alike:
-        measure, move = replayed(measure), replayed(move)
-        measure = partial(_together, model, measure, label) if launched_as().size > 1 else measure
-
-    model.train()
-    with within_memory(if_too_large or f"lower {label}_batch_size"):
+    update = partial(_update, parameters, optimisers, settings.clip_norm)
+    measure, move = _step(model, loss, update, label, alike, passes or 1)
+    advice = f"raise {label}_passes, now {passes}" if passes else f"lower {label}_batch_size"
+    with within_memory(if_too_large or advice):
+        model.train()
         for step, tensors in zip(progress(range(done, steps), label), ahead(make, range(done, steps)), strict=True):
             if tensors is not None and (value := measure(*(tensor.to(device()) for tensor in tensors))) is not None:
                 losses.append(value.item())

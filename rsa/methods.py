@@ -46,24 +46,15 @@ class Part:
 
 
 def _segmenter(source: Labelled, run: Run) -> Tensors:
-    settings = run.settings
-    return run.stage(
-        train_segmenter,
-        source.examples,
-        run.window,
-        settings.source_augment,
-        settings.loss,
-        settings.segmenter,
-        run.seed,
-    )
+    settings, data = run.settings, (source.examples, run.window, run.settings.source_augment)
+    return run.stage(train_segmenter, *data, settings.loss, settings.segmenter, run.seed)
 
 
 def _translator(source: Labelled, run: Run) -> Tensors:
     settings, data = run.settings, (source.examples, run.window, run.settings.source_augment)
     ddpm = run.stage(train_ddpm, *data, settings.denoiser, settings.ddpm, run.seed)
-    return run.stage(
-        train_controlnet, ddpm, *data, settings.source_edges, settings.denoiser, settings.controlnet, run.seed
-    )
+    how = (settings.source_edges, settings.denoiser, settings.controlnet)
+    return run.stage(train_controlnet, ddpm, *data, *how, run.seed)
 
 
 def _fisher(source: Labelled, run: Run) -> Tensors:
@@ -82,7 +73,7 @@ def _painter(source: Labelled, run: Run) -> Tensors:
     how = (run.window, settings.slab, settings.plus_augment, settings.contrast, settings.painter)
     return run.stage(train_painter, source.slices, labels, *how, run.seed)
 
-
+# %% ../nbs/20_methods.ipynb #827bfaed
 PARTS = {
     "segmenter": Part(lambda settings: EvidentialUNet(settings.segmenter.widths), _segmenter),
     "translator": Part(

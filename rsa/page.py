@@ -35,9 +35,8 @@ def _view(caption: str, picture: Array, mask: Array, pixel: tuple[float, float])
     lines = contour_generator(z=np.pad(mask, 1).astype(float)).lines(0.5)
     outline = "".join("M" + " ".join(f"{x:g},{y:g}" for x, y in np.asarray(line) - 0.5) for line in lines)
     shrink = min(1, 512 / max(mask.shape))
-    small = cv2.resize(
-        picture, [max(1, round(shrink * length)) for length in mask.shape[::-1]], interpolation=cv2.INTER_AREA
-    )
+    size = [max(1, round(shrink * length)) for length in mask.shape[::-1]]
+    small = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
     jpeg = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 88])[1].tobytes()).decode()
     return View(caption, jpeg, mask.shape, mask.shape[1] * pixel[1] / (mask.shape[0] * pixel[0]), outline)
 
@@ -48,7 +47,7 @@ def _tinted(grey: Array, u: Array) -> Array:
     weight = np.sqrt(level / max(level.max(), 1))
     return (0.6 * grey[..., None] * (1 - weight) + weight * [0, 220, 255]).astype(np.uint8)
 
-
+# %% ../nbs/clinic/77_page.ipynb #b970dfb2
 def _close_up(shadow: Array, pixel: tuple[float, float]) -> tuple[slice, ...]:
     """A square box round a (rows, columns) mask, with 12 mm to spare."""
     low, high = (points := np.argwhere(shadow)).min(0), points.max(0) + 1
@@ -91,9 +90,8 @@ def render(
     notes: Sequence[str],
 ) -> str:
     """The report. `model` says what made the masks, and `notes` are doubts about them all."""
-    page = Environment(autoescape=True, undefined=StrictUndefined).from_string(
-        files("rsa").joinpath("page.html").read_text("utf-8")
-    )
+    template = files("rsa").joinpath("page.html").read_text("utf-8")
+    page = Environment(autoescape=True, undefined=StrictUndefined).from_string(template)
     return page.render(
         findings=findings, pictures=pictures, unoriented=set(unoriented), model=model, notes=notes, number=_number
     )

@@ -22,9 +22,8 @@ from .files import write_file
 
 # %% ../nbs/25_plots.ipynb #58bed1e7
 def _plane(picture: Any) -> Array:
-    return np.squeeze(picture.detach().float().cpu().numpy() if isinstance(picture, torch.Tensor) else picture).astype(
-        float
-    )
+    values = picture.detach().float().cpu().numpy() if isinstance(picture, torch.Tensor) else picture
+    return np.squeeze(values).astype(float)
 
 
 def show(panel: Axes, picture: Any, mask: Any = None) -> None:

@@ -44,14 +44,11 @@ def _predictions(bundle: Bundle, cohort: Cohort, spacing: float | None) -> Itera
     sliced = in_threads(lambda case: (scan := cohort[case], to_slices(scan, grid, spacing)), cohort)
     for scan, slices in progress(sliced, "segment", len(cohort)):
         prediction = method.predict(models, slices, manifest.settings)
-        yield (
-            scan,
-            surest_pieces(prediction, manifest.settings.outline.second)
-            if shows_more(scan, grid, spacing)
-            else prediction,
-        )
+        if shows_more(scan, grid, spacing):
+            prediction = surest_pieces(prediction, manifest.settings.outline.second)
+        yield scan, prediction
 
-
+# %% ../nbs/23_prediction.ipynb #7dd8a5c3
 def segment(
     bundle: Location,
     scans: Scans,

@@ -72,25 +72,23 @@ _NOTES = [
     "proof: the voters can share a mistake. Every scan here is model-labelled.",
 ]
 
-
+# %% ../nbs/29_report.ipynb #07a43fc6
 def _gallery(review: Review) -> bytes:
     rows, columns = len(review.pictures), len(review.captions)
     height, width = next(iter(review.pictures.values()))[0][0].shape[-2:]
     figure = Figure((1.8 * columns, 1.8 * rows * min(1.5, height / width) + 0.2 * rows + 0.3), layout="constrained")
-    for panels, (case, pictures) in zip(
-        figure.subplots(rows, columns, squeeze=False), review.pictures.items(), strict=True
-    ):
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for panels, (case, pictures) in zip(grid, review.pictures.items(), strict=True):
         for panel, picture in zip(panels, pictures, strict=True):
             show(panel, *picture)
-        panels[0].set_xlabel(
-            f"{shortened(case)} ({review.figures[case]['agreement']:.2f})", fontsize=8, parse_math=False
-        )
+        name = f"{shortened(case)} ({review.figures[case]['agreement']:.2f})"
+        panels[0].set_xlabel(name, fontsize=8, parse_math=False)
     for panel, caption in zip(figure.axes, review.captions, strict=False):
         panel.set_title(caption, fontsize=9)
     figure.savefig(content := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
     return content.getvalue()
 
-
+# %% ../nbs/29_report.ipynb #6d6bed06
 def write_report(bundle: Path, run: str, review: Review) -> None:
     """Write the report beside a bundle, and say its gist."""
     folder, rows = report_folder(bundle), review.figures.items()

@@ -68,6 +68,15 @@ NOTEBOOKS = ("figure1", "table1", "figure2", "table2", "table3", "table4", "swee
 ON_REQUEST = ("sweep", "plus")
 
 
+def _in_order(only: str | Sequence[str]) -> list[str]:
+    wanted = {only} if isinstance(only, str) else set(only) or set(NOTEBOOKS) - set(ON_REQUEST)
+    if unknown := wanted - set(NOTEBOOKS):
+        raise RSAError(f"there is no notebook {min(unknown)!r}; choose from {', '.join(NOTEBOOKS)}")
+    if wanted & set(TESTS):
+        wanted.add("claims")
+    return sorted(wanted, key=NOTEBOOKS.index)
+
+# %% ../nbs/26_reproduction.ipynb #09d46d9c
 def reproduce(
     study: Location | None = None,
     out: Location = "results",
@@ -99,11 +108,7 @@ def reproduce(
     """
     if launched_as().size > 1:
         raise RSAError("`reproduce` runs as one process; only `train` and `adapt` can be shared between devices")
-    wanted = {only} if isinstance(only, str) else set(only) or set(NOTEBOOKS) - set(ON_REQUEST)
-    if unknown := wanted - set(NOTEBOOKS):
-        raise RSAError(f"there is no notebook {min(unknown)!r}; choose from {', '.join(NOTEBOOKS)}")
-    if wanted & set(TESTS):
-        wanted.add("claims")
+    names, home = _in_order(only), Path(rsa.__file__).parents[1] / "nbs" / "experiments"
     with Store.beside(output_folder(out)).claim(output_folder(out)):
         experiment = open_experiment(study, out, profile, seeds, overwrite, **changes)
         folder, checked = experiment.out, experiment.settings.model_dump(mode="json")
@@ -116,11 +121,7 @@ def reproduce(
         }
         say(str(experiment))
         del experiment
-        for count, name in enumerate(sorted(wanted, key=NOTEBOOKS.index), start=1):
-            say(f"--- {name} ({count} of {len(wanted)})")
-            run_notebook(
-                Path(rsa.__file__).parents[1] / "nbs" / "experiments" / f"{name}.ipynb",
-                folder / "notebooks" / f"{name}.ipynb",
-                parameters,
-            )
+        for count, name in enumerate(names, start=1):
+            say(f"--- {name} ({count} of {len(names)})")
+            run_notebook(home / f"{name}.ipynb", folder / "notebooks" / f"{name}.ipynb", parameters)
     return folder

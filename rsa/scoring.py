@@ -78,12 +78,9 @@ def evaluate(
         voxel = axial_spacing(truth) if spacing is None else (axial_spacing(truth)[0], *pixel_size(truth, spacing))
         return slice_scores(*both, voxel), score(*both, voxel), spacing is None and has_placeholder_geometry(truth)
 
-    by_slice, by_patient, guessed = zip(
-        *progress(in_threads(judge, predicted), "evaluate", len(predicted)), strict=True
-    )
-    slices = [each for scan in by_slice for each in scan]
-    cases = dict(zip(predicted, by_patient, strict=True))
-    unsized = sum(guessed)
-    if unsized:
+    judged = progress(in_threads(judge, predicted), "evaluate", len(predicted))
+    by_slice, by_patient, guessed = zip(*judged, strict=True)
+    slices, cases = [each for scan in by_slice for each in scan], dict(zip(predicted, by_patient, strict=True))
+    if unsized := sum(guessed):
         say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
     return Scores(summarise(slices), summarise(list(cases.values())), cases)

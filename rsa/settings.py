@@ -147,7 +147,7 @@ class SamplerSettings(Group):
     steps: PositiveInt
     samples: Annotated[int, Field(ge=2)]
 
-# %% ../nbs/31_settings.ipynb #2e3371cd
+# %% ../nbs/31_settings.ipynb #3c03ba59
 class SegmenterSettings(TrainingSettings):
     widths: SomeNumbers
     jitter: Share
@@ -202,7 +202,7 @@ class CottaSettings(LearnerSettings):
     teacher_momentum: Share
     restore: Share
 
-# %% ../nbs/31_settings.ipynb #725a3ba7
+# %% ../nbs/31_settings.ipynb #93c5486e
 class InversionSettings(Group):
     steps: PositiveInt
     learning_rate: PositiveFloat
@@ -243,7 +243,7 @@ class PainterSettings(DiffusionTrainingSettings):
     edge_blur: PositiveFloat
     tumour_weight: PositiveFloat
 
-# %% ../nbs/31_settings.ipynb #4274aabc
+# %% ../nbs/31_settings.ipynb #2046e59d
 class VoteSettings(Group):
     edge_shares: Annotated[SomeShares, Field(min_length=2)]
     steps: Annotated[int, Field(ge=1, le=1000)]

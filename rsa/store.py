@@ -61,7 +61,7 @@ def _definitions(module: str) -> dict[str, list[ast.stmt]]:
                 found[name].append(node)
     return dict(found)
 
-# %% ../nbs/35_store.ipynb #b46edc99
+# %% ../nbs/35_store.ipynb #96e5c4ac
 def _reached(module: str, name: str) -> dict[tuple[str, str], list[ast.stmt]]:
     """The definition of a name, and all the definitions in this package that it leads to."""
     found, waiting = dict[tuple[str, str], list[ast.stmt]](), [(module, name)]
@@ -73,9 +73,7 @@ def _reached(module: str, name: str) -> dict[tuple[str, str], list[ast.stmt]]:
             for node in chain.from_iterable(map(ast.walk, found[module, name])):
                 if isinstance(node, ast.Name):
                     waiting.append((module, node.id))
-                elif (
-                    isinstance(node, ast.ImportFrom) and node.module and (node.level or node.module.startswith("rsa."))
-                ):
+                elif isinstance(node, ast.ImportFrom) and node.module and (node.level or node.module[:4] == "rsa."):
                     home = ".".join([*module.split(".")[: -node.level], node.module])
                     waiting += [(home, alias.name) for alias in node.names]
     return found

@@ -43,7 +43,7 @@ def seconds(work: Callable[[], object]) -> float:
         torch.accelerator.synchronize()
     return time.perf_counter() - start
 
-
+# %% ../nbs/speed/94_timing.ipynb #c26de31c
 @contextmanager
 def peak_memory() -> Iterator[list[int]]:
     """A list whose maximum, after the block, is the most bytes that were in use."""

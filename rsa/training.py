@@ -41,9 +41,8 @@ def read_source(
 ) -> tuple[Grid, Labelled]:
     """The grid that suits a labelled cohort, and all its slices on that grid."""
     scans = images.geometries()
-    grid = choose_grid(
-        [axial(scan).shape[1:] for scan in scans], [pixel_size(scan, spacing) for scan in scans], settings
-    )
+    shapes, pixels = [axial(scan).shape[1:] for scan in scans], [pixel_size(scan, spacing) for scan in scans]
+    grid = choose_grid(shapes, pixels, settings)
     source = slice_cohort(images, labels, grid, spacing, store)
     if not any(example.label.any() for example in source.examples):
         raise RSAError(

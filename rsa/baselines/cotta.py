@@ -58,9 +58,8 @@ class Cotta(Learner):
     @torch.no_grad()
     def settle(self, step: int, seed: int) -> None:
         random = torch.Generator(device()).manual_seed(generator("restore", seed, step).initial_seed())
-        for student, teacher, source in zip(
-            *(each.parameters() for each in (self.model, self.result, self.anchor)), strict=True
-        ):
+        networks = (self.model, self.result, self.anchor)
+        for student, teacher, source in zip(*(each.parameters() for each in networks), strict=True):
             teacher.lerp_(student, 1 - self.settings.teacher_momentum)
             back = torch.rand(student.shape, generator=random, device=device()) < self.settings.restore
             student.copy_(source.where(back, student))

@@ -45,9 +45,8 @@ class Fisher(nn.Module):
 
     def __init__(self, segmenter: nn.Module) -> None:
         super().__init__()
-        self.register_buffer(
-            "importance", torch.zeros(sum(each.numel() for each in norm_parameters(segmenter).values()))
-        )
+        count = sum(each.numel() for each in norm_parameters(segmenter).values())
+        self.register_buffer("importance", torch.zeros(count))
 
 
 def measure_fisher(source: EvidentialUNet, examples: Sequence[Example], settings: FisherSettings, seed: int) -> Tensors:

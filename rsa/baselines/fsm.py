@@ -35,9 +35,8 @@ def watching(modules: Iterable[nn.Module]) -> Iterator[list[tuple[Tensor, Tensor
     seen: list[tuple[Tensor, Tensor]] = []
     with ExitStack() as hooks:
         for module in modules:
-            hooks.enter_context(
-                module.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
-            )
+            hook = module.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+            hooks.enter_context(hook)
         yield seen
 
 
@@ -148,15 +147,16 @@ def train_fsm(
     restandardise(model, target, batch_size, seed)
     return pack(model, report={"slices": len(target), "labelled_slices": sum(bool(label.any()) for label in labels)})
 
-
+# %% ../../nbs/baselines/45_fsm.ipynb #01172930
 def adapt_fsm(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """FSM."""
     source, settings, coarse = models["segmenter"], run.settings, dict[int, Tensor]()
     groups = stage_groups(target)
-    inverted = shared_out(
-        lambda group: run.stage(invert, source, [target[i] for i in group], settings.inversion), groups, "invert"
-    )
-    for group, result in zip(groups, inverted, strict=True):
+
+    def inverted(group: Sequence[int]) -> Tensors:
+        return run.stage(invert, source, [target[index] for index in group], settings.inversion)
+
+    for group, result in zip(groups, shared_out(inverted, groups, "invert"), strict=True):
         coarse.update(zip(group, result["images"], strict=True))
     how = (run.window, settings.finetune_augment, settings.fsm, settings.stream.batch_size, run.seed)
     return unpack(run.stage(train_fsm, source, target, [coarse[index] for index in sorted(coarse)], *how), source)

@@ -62,7 +62,7 @@ class Sar(Tent):
             self.running = None
             self.tally["resets"] += 1
 
-
+# %% ../../nbs/baselines/43_sar.ipynb #328843a4
 def adapt_sar(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """SAR."""
     return adapt_by(Sar(models["segmenter"], run.settings.sar, balanced=False), target, run)
@@ -70,6 +70,5 @@ def adapt_sar(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
 
 def adapt_sar_balanced(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """SAR with both predicted classes weighing the same."""
-    return adapt_by(
-        Sar(models["segmenter"], run.settings.sar.at(run.settings.sar_balanced), balanced=True), target, run
-    )
+    settings = run.settings.sar.at(run.settings.sar_balanced)
+    return adapt_by(Sar(models["segmenter"], settings, balanced=True), target, run)

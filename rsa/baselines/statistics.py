@@ -66,6 +66,5 @@ def statistics_only(source: EvidentialUNet, target: Sequence[Slice], batch_size:
 def adapt_statistics(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """Batch-norm statistics only."""
     source = models["segmenter"]
-    return unpack(
-        run.stage(statistics_only, source, target, run.settings.stream.batch_size, run.mode, run.seed), source
-    )
+    stored = run.stage(statistics_only, source, target, run.settings.stream.batch_size, run.mode, run.seed)
+    return unpack(stored, source)

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -97,14 +98,11 @@ class Tent(Learner):
 # %% ../../nbs/baselines/41_tent.ipynb #08360e0e
 def _memory(learner: Learner, online: dict[int, Tensor]) -> Extra:
     def save() -> Tensors:
-        own = {name: value for name in learner.remembers if (value := getattr(learner, name)) is not None}
-        tensors = {
-            name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-            for name, value in own.items()
-        }
-        return (
-            pack(learner.result, report=learner.tally) | under("own", tensors) | under("seen", keeping(online).save())
-        )
+        state = pack(learner.result, report=learner.tally) | under("seen", keeping(online).save())
+        for name in learner.remembers:
+            if (value := getattr(learner, name)) is not None:
+                state[f"own/{name}"] = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        return state
 
     def restore(saved: Tensors) -> None:
         learner.result.load_state_dict(from_under("segmenter", saved))
@@ -115,18 +113,23 @@ def _memory(learner: Learner, online: dict[int, Tensor]) -> Extra:
 
     return Extra(save, restore)
 
+# %% ../../nbs/baselines/41_tent.ipynb #152b07a0
+def _plan(
+    settings: LearnerSettings, length: LengthSettings, slices: int, mode: Mode, seed: int
+) -> tuple[list[list[int]], StepSettings]:
+    """The indices in each step's batch, and how to step."""
+    per_pass = math.ceil(slices / length.batch_size)
+    steps = per_pass if mode == "batch" else length.total_steps(slices)
+    rate = settings.batch_learning_rate if mode == "batch" else settings.learning_rate
+    how = StepSettings(
+        batch_size=length.batch_size, optimiser=settings.optimiser, learning_rate=rate, schedule="constant", clip_norm=0
+    )
+    return arrivals(slices, length.batch_size, seed, epochs=math.ceil(steps / per_pass))[:steps], how
 
+# %% ../../nbs/baselines/41_tent.ipynb #1cf84699
 def learn(learner: Learner, target: Sequence[Slice], length: LengthSettings, mode: Mode, seed: int) -> Tensors:
     """Run a learner over the target."""
-    settings = learner.settings
-    per_pass = math.ceil(len(target) / length.batch_size)
-    online = dict[int, Tensor]()
-    steps, rate = (
-        (per_pass, settings.batch_learning_rate)
-        if mode == "batch"
-        else (length.total_steps(len(target)), settings.learning_rate)
-    )
-    batches = arrivals(len(target), length.batch_size, seed, epochs=math.ceil(steps / per_pass))
+    (batches, how), online = _plan(learner.settings, length, len(target), mode, seed), dict[int, Tensor]()
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
         return stack(target, batches[step]), torch.tensor(batches[step])
@@ -137,28 +140,15 @@ def learn(learner: Learner, target: Sequence[Slice], length: LengthSettings, mod
             online.update(unstack(logits, target, indices.tolist()))
         return value
 
-    label = learner.name + "_batch" * (mode == "batch")
-    how = StepSettings(
-        batch_size=length.batch_size, optimiser=settings.optimiser, learning_rate=rate, schedule="constant", clip_norm=0
-    )
-    losses = fit(
-        learner.model,
-        batch,
-        loss,
-        how,
-        steps=steps,
-        seed=seed,
-        label=label,
-        after=lambda step: learner.settle(step, seed),
-        extra=_memory(learner, online),
-        if_too_large="lower stream_batch_size",
-    )
+    label, settle = learner.name + "_batch" * (mode == "batch"), partial(learner.settle, seed=seed)
+    stream = partial(fit, after=settle, extra=_memory(learner, online), if_too_large="lower stream_batch_size")
+    losses = stream(learner.model, batch, loss, how, steps=len(batches), seed=seed, label=label)
     final = restandardise(learner.result, target, length.batch_size, seed)
     share = sum(int((each > 0.5).sum()) for each in final) / sum(each.numel() for each in final)
-    report = {"batches": steps, "steps": len(losses), "tumour_share": share, **learner.tally}
+    report = {"batches": len(batches), "steps": len(losses), "tumour_share": share, **learner.tally}
     return pack(learner.result, [online[index] for index in sorted(online)], report)
 
-# %% ../../nbs/baselines/41_tent.ipynb #d4451039
+# %% ../../nbs/baselines/41_tent.ipynb #3d727247
 def adapt_by(learner: Learner, target: Sequence[Slice], run: Run) -> Adapted:
     """`learn`, through the store."""
     return unpack(run.stage(learn, learner, target, run.settings.stream, run.mode, run.seed), learner.source)

@@ -41,9 +41,7 @@ class Archive:
     """What a folder holds. `faults` are the files too damaged to say whose they are."""
 
     patients: dict[str, dict[str, Series]] = field(default_factory=dict)  # by case id, then by series UID
-    structure_sets: dict[str, dict[str, Path]] = field(
-        default_factory=dict
-    )  # by series or frame UID, then by their own
+    structure_sets: dict[str, dict[str, Path]] = field(default_factory=dict)  # by series or frame UID, then their own
     json_files: list[Path] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -53,13 +51,10 @@ def _is_dicom(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(132)
-    return (
-        start[128:] == b"DICM"
-        or start[:4] in (b"\x08\0\0\0", b"\x08\0\x05\0")
-        or path.suffix.lower() in (".dcm", ".ima")
-    )
+    without_preamble = start[:4] in (b"\x08\0\0\0", b"\x08\0\x05\0")
+    return start[128:] == b"DICM" or without_preamble or path.suffix.lower() in (".dcm", ".ima")
 
-
+# %% ../../nbs/clinic/72_archive.ipynb #32ff8a50
 def _note_image(archive: Archive, header: Dataset, path: Path) -> None:
     uid = str(header.SeriesInstanceUID)
     study = str(header.get("StudyInstanceUID", ""))
@@ -68,9 +63,8 @@ def _note_image(archive: Archive, header: Dataset, path: Path) -> None:
         str(header.get(name) or "") for name in ("FrameOfReferenceUID", "Modality", "SeriesDescription")
     )
     new = Series(uid, study, space, modality, None if number in (None, "") else int(number), description)
-    series = archive.patients.setdefault(case_id(str(header.get("PatientID") or "").strip(), study), {}).setdefault(
-        uid, new
-    )
+    case = case_id(str(header.get("PatientID") or "").strip(), study)
+    series = archive.patients.setdefault(case, {}).setdefault(uid, new)
     try:
         with discreetly(f"{damaged(path)}, or does not say where it lies in the patient"):
             series.images[str(header.get("SOPInstanceUID", path))] = planes_of(header, path)
@@ -94,7 +88,7 @@ def _note(archive: Archive, path: Path) -> None:
     elif re.search(r"\b(MR|CT) Image", kind.name) and "LOCALIZER" not in (header.get("ImageType") or ()):
         _note_image(archive, header, path)
 
-
+# %% ../../nbs/clinic/72_archive.ipynb #36b8c518
 def survey(folder: Path) -> Archive:
     """Read the header of every DICOM file in a folder."""
     archive = Archive()
@@ -110,28 +104,12 @@ def survey(folder: Path) -> Archive:
     return archive
 
 # %% ../../nbs/clinic/72_archive.ipynb #1c1105de
-_WORDS = (
-    "t1",
-    "t2",
-    "flair",
-    "ciss",
-    "ci3d",
-    "fiesta",
-    "mpr",
-    "tse",
-    "dwi",
-    "adc",
-    "swi",
-    "gad",
-    "post",
-    "tra",
-    "cor",
-    "sag",
-)
+_WORDS = ("t1", "t2", "flair", "ciss", "ci3d", "fiesta", "mpr", "tse", "dwi", "adc", "swi")  # sequences
+_ASIDES = ("gad", "post", "tra", "cor", "sag")  # contrast and plane
 
 
 def _described(series: Series) -> str:
-    words = " ".join(word for word in _WORDS if word in series.description.casefold())
+    words = " ".join(word for word in _WORDS + _ASIDES if word in series.description.casefold())
     return f"series {series.number or 'without a number'} ({words + ', ' if words else ''}{len(series.planes)} images)"
 
 
@@ -164,9 +142,8 @@ class Outlined(NamedTuple):
             for path in self.paths
         ]
         every = [each for structures in read for each in structures if each.polygons]
-        wanted = {
-            name.casefold() for name in self.wanted or filter(None, [tumour_name([each.name for each in every], case)])
-        }
+        names = self.wanted or filter(None, [tumour_name([each.name for each in every], case)])
+        wanted = {name.casefold() for name in names}
         chosen = [each for each in every if each.name.casefold() in wanted]
         if not chosen:
             fault = f"none is called {' or '.join(self.wanted)}" if self.wanted else "cannot tell which is the tumour"
@@ -188,7 +165,7 @@ class Outlined(NamedTuple):
         grid = self.series.read(case, blank=True)
         return grid if blank else self.on(grid)
 
-
+# %% ../../nbs/clinic/72_archive.ipynb #7b15c274
 def outline_files(archive: Archive) -> dict[str, list[Path]]:
     """The files that outline each series, by its UID. A `contours.json` that cannot be read joins the faults."""
     files: dict[str, list[Path]] = {}

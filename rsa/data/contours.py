@@ -38,9 +38,8 @@ def read_contours_json(path: Path) -> dict[str, list[Structure]]:
     found: dict[str, list[Structure]] = {}
     with discreetly(damaged(path)):
         for each in json.loads(path.read_bytes()):
-            found.setdefault(each["MR_SeriesInstanceUID"], []).append(
-                _structure(each["structure_name"], each["LPS_contour_points"])
-            )
+            structure = _structure(each["structure_name"], each["LPS_contour_points"])
+            found.setdefault(each["MR_SeriesInstanceUID"], []).append(structure)
     return found
 
 
@@ -52,17 +51,12 @@ def read_structure_set(path: Path) -> list[Structure]:
         if raw.is_raw and len(raw.value) < raw.length:  # pydicom would read what there is, and say nothing
             raise EOFError
         names = {each.ROINumber: each.ROIName for each in header.StructureSetROISequence}
-        return [
-            _structure(
-                names[region.ReferencedROINumber],
-                [
-                    each.ContourData
-                    for each in region.get("ContourSequence", ())
-                    if each.ContourGeometricType.startswith("CLOSED")
-                ],
-            )
-            for region in header.ROIContourSequence
-        ]
+        structures = []
+        for region in header.ROIContourSequence:
+            contours = region.get("ContourSequence", ())
+            closed = [each.ContourData for each in contours if each.ContourGeometricType.startswith("CLOSED")]
+            structures.append(_structure(names[region.ReferencedROINumber], closed))
+        return structures
 
 # %% ../../nbs/data/19_contours.ipynb #f7b35a06
 def _axes(polygons: Sequence[Array]) -> Array:
@@ -72,9 +66,8 @@ def _axes(polygons: Sequence[Array]) -> Array:
 
 def _planes(polygons: Sequence[Array], normal: Array) -> dict[float, list[Array]]:
     planes, last = dict[float, list[Array]](), -np.inf
-    for height, polygon in sorted(
-        ((float(each.mean(0) @ normal), each) for each in polygons), key=lambda pair: pair[0]
-    ):
+    heights = [float(each.mean(0) @ normal) for each in polygons]
+    for height, polygon in sorted(zip(heights, polygons, strict=True), key=lambda pair: pair[0]):
         last = height if height - last > 0.1 else last
         planes.setdefault(last, []).append(polygon)
     return planes
@@ -101,16 +94,14 @@ def fill(polygons: Sequence[Array], scan: Scan) -> Scan:
     planes, beyond = _planes(polygons, axes[2]), 0
     reach = _thickness(np.array(list(planes)), axes[2], scan.affine) / 2
     for height, outlines in planes.items():
-        points = apply_affine(
-            to_index, np.concatenate([each + side * reach * axes[2] for each in outlines for side in (-1, 1)])
-        )
+        faces = [each + side * reach * axes[2] for each in outlines for side in (-1, 1)]
+        points = apply_affine(to_index, np.concatenate(faces))
         low, high = (each.clip(0, mask.shape).astype(int) for each in (np.floor(points.min(0)), points.max(0) + 1))
         indices = low + np.argwhere(np.ones(high - low, bool))
         centres = apply_affine(scan.affine, indices + _NUDGE) @ axes.T
         near = np.abs(centres[:, 2] - height) < reach
-        inside = (
-            sum(Polygon(each @ axes[:2].T).contains_points(centres[near, :2]).astype(int) for each in outlines) % 2 == 1
-        )
+        within = [Polygon(each @ axes[:2].T).contains_points(centres[near, :2]) for each in outlines]
+        inside = np.logical_xor.reduce(within)
         mask[tuple(indices[near][inside].T)] = 1
         beyond += not len(indices)
     if not mask.any():

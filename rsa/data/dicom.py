@@ -85,13 +85,10 @@ def planes_of(header: Dataset, path: Path) -> list[Plane]:
         directions = np.array(value("PlaneOrientationSequence", "ImageOrientationPatient"), float).reshape(2, 3)
         steps = directions * np.array(value("PixelMeasuresSequence", "PixelSpacing"), float)[::-1, None]
         origin = np.array(value("PlanePositionSequence", "ImagePositionPatient"), float).reshape(3)
-        rescale = (
-            float(value("PixelValueTransformationSequence", *each))
-            for each in (("RescaleSlope", 1), ("RescaleIntercept", 0))
-        )
-        return Plane(
-            path, frame, shape, origin, steps, float(value("PixelMeasuresSequence", "SliceThickness", 1)) or 1, *rescale
-        )
+        thickness = float(value("PixelMeasuresSequence", "SliceThickness", 1)) or 1
+        slope = float(value("PixelValueTransformationSequence", "RescaleSlope", 1))
+        intercept = float(value("PixelValueTransformationSequence", "RescaleIntercept", 0))
+        return Plane(path, frame, shape, origin, steps, thickness, slope, intercept)
 
     return [plane(frame) for frame in range(frames)]
 
@@ -133,13 +130,10 @@ def _pixels(path: Path) -> Array:
         image.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian)
         values = image.pixel_array.reshape(-1, image.Rows, image.Columns)
         lowest = -(2 ** (image.BitsStored - 1)) * image.PixelRepresentation
-        return (
-            2**image.BitsStored - 1 + 2 * lowest - values
-            if image.PhotometricInterpretation == "MONOCHROME1"
-            else values
-        )
+        highest = lowest + 2**image.BitsStored - 1
+        return highest + lowest - values if image.PhotometricInterpretation == "MONOCHROME1" else values
 
-
+# %% ../../nbs/data/18_dicom.ipynb #0d0ae695
 @dataclass(repr=False)
 class Series:
     """The images of one acquisition, by their instance UID, so that a file copied twice counts once."""

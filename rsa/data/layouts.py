@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     regions: Regions = MappingProxyType({})
     declares: str | None = None
 
-
+# %% ../../nbs/data/17_layouts.ipynb #fc2dae98
 _ANY, _WORD = "[^/]+", "[a-z0-9]+"
 _CASE, _NEAR = f"(?P<case>{_ANY}?)", f"(?:{_ANY}/){{1,2}}"
 _IMAGES, _LABELS = (f"(?:{_ANY}/{part}Tr|{part}T[rs])/{_CASE}" for part in ("images", "labels"))
@@ -55,7 +55,7 @@ def _glioma(enhancing: int) -> Regions:
         "oedema": (2,),
     }
 
-
+# %% ../../nbs/data/17_layouts.ipynb #885ff930
 PLAIN = Layout("plain folder", f"{_ANY}/{_CASE}", f"{_ANY}/{_CASE}(?:-msk)?")
 LAYOUTS = [
     Layout("images/ and labels/", f"{_ANY}/images/{_CASE}", f"{_ANY}/labels/{_CASE}(?:-msk)?"),
@@ -149,7 +149,7 @@ def _entries(pattern: str, names: Mapping[Path, str], channels: Mapping[int, str
             entries.append(Entry(path, groups["case"] + groups.get("case2", ""), *said))
     return entries
 
-
+# %% ../../nbs/data/17_layouts.ipynb #652428ce
 def list_nifti(path: Path) -> Listing | None:
     """What a folder, or one file, holds. None if no layout fits."""
     folder, names = path if path.is_dir() else path.parent, {}

@@ -47,9 +47,8 @@ def _side(mask: Scan, middle: float) -> str:
 
 def is_oriented(scan: Scan) -> bool:
     """Whether the file says which way the patient lay."""
-    return not has_placeholder_geometry(scan) and (
-        scan.header is None or bool(scan.header["qform_code"] or scan.header["sform_code"])
-    )
+    coded = scan.header is None or bool(scan.header["qform_code"] or scan.header["sform_code"])
+    return coded and not has_placeholder_geometry(scan)
 
 # %% ../../nbs/clinic/75_measure.ipynb #3c6a8cc2
 class Measures(NamedTuple):
@@ -73,13 +72,11 @@ def measure(scan: Scan, mask: Scan, spacing: float | None = None) -> Measures:
     sizes = np.bincount(parts.ravel())[1:]
     sections = (each for number, box in enumerate(ndimage.find_objects(parts), 1) for each in parts[box] == number)
     voxel = abs(np.linalg.det(scan.affine[:3, :3])) * math.prod(pixel) / math.prod(axial_spacing(scan)[1:])
+    spans = zip(boxes[0], marked.shape, strict=True)
     return Measures(
-        _side(mask, midline(scan)) if is_oriented(scan) else "unknown",
-        float(voxel * sizes.sum() / 1000) if sized else math.nan,
-        max(diameter(each, pixel) for each in sections) if sized or spacing else math.nan,
-        int((sizes >= 0.05 * sizes.max()).sum()),
-        any(
-            length > 1 and (span.start == 0 or span.stop == length)
-            for span, length in zip(boxes[0], marked.shape, strict=True)
-        ),
+        side=_side(mask, midline(scan)) if is_oriented(scan) else "unknown",
+        volume_cm3=float(voxel * sizes.sum() / 1000) if sized else math.nan,
+        diameter_mm=max(diameter(each, pixel) for each in sections) if sized or spacing else math.nan,
+        regions=int((sizes >= 0.05 * sizes.max()).sum()),
+        cut_off=any(length > 1 and (span.start == 0 or span.stop == length) for span, length in spans),
     )

@@ -78,7 +78,7 @@ _TISSUES = {
 }
 Layers = list[tuple[str, Tensor]]
 
-
+# %% ../../nbs/data/14_phantom.ipynb #7f96a264
 def _skull(x: Tensor, y: Tensor, z: Tensor, chance: Chance) -> Layers:
     """What lies in front of the posterior fossa."""
     side, patches = x.abs(), chance.field(3.5)
@@ -99,7 +99,7 @@ def _skull(x: Tensor, y: Tensor, z: Tensor, chance: Chance) -> Layers:
         ("fluid", (_ellipsoid((side - 44, 4), (y + 2, 4)) - 0.85).abs() + (z / 8) ** 2 < 0.17),  # a semicircular canal
     ]
 
-
+# %% ../../nbs/data/14_phantom.ipynb #4b40f413
 def _fossa(x: Tensor, y: Tensor, z: Tensor, chance: Chance) -> Layers:
     """The posterior fossa: a wedge of fluid that holds the brainstem and the cerebellum."""
     side, gap = x.abs(), chance.between(3, 7)
@@ -116,10 +116,8 @@ def _fossa(x: Tensor, y: Tensor, z: Tensor, chance: Chance) -> Layers:
         ("cortex", cerebellum & ~folia),
         ("nerve", (_ellipsoid((y + 3, 0.7), (z, 1)) < 1) & (side < 34)),
         ("brainstem", (stem < 1) | (peduncles < 1)),
-        (
-            "fluid",
-            _ellipsoid((x, chance.between(4, 8)), (y - 19, chance.between(3, 6)), (z - 2, 14)) < 1,
-        ),  # a ventricle
+        # the fourth ventricle
+        ("fluid", _ellipsoid((x, chance.between(4, 8)), (y - 19, chance.between(3, 6)), (z - 2, 14)) < 1),
         ("artery", _ellipsoid((x - chance.between(-5, 5) * torch.sin(z / 12 + 1), 2), (y + 18, 2)) < 1),  # the basilar
         ("sinus", _ellipsoid((side - 52, 6), (y - 20 - 0.3 * z, chance.between(5, 9))) < 1),  # the sigmoid sinuses
         ("sinus", _ellipsoid((side - chance.between(27, 32), 5.5), (y + 4, 5), (z + 16, 7)) < 1),  # the jugular bulbs
@@ -140,9 +138,8 @@ def _acquire(layers: Layers, sequence: str, chance: Chance) -> Tensor:
     texture, paint = 0.7 * chance.field(1.6) + 0.7 * chance.field(4), {}
     for name, (*levels, roughness) in _TISSUES.items():
         spread = 0.2 if name == "tumour" else 0.08
-        paint[name] = (
-            levels[_SEQUENCES.index(sequence)] * chance.between(1 - spread, 1 + spread) * (1 + roughness * texture)
-        )
+        level = levels[_SEQUENCES.index(sequence)] * chance.between(1 - spread, 1 + spread)
+        paint[name] = level * (1 + roughness * texture)
     planes = paint["bone"]
     for name, region in layers:
         planes = torch.where(region, paint[name], planes)
@@ -152,7 +149,7 @@ def _acquire(layers: Layers, sequence: str, chance: Chance) -> Tensor:
     real, imaginary = chance.between(0.015, 0.03) * torch.randn(2, *SHAPE, generator=chance.source)
     return chance.between(500, 1500) * torch.hypot(slices + real, imaginary)
 
-
+# %% ../../nbs/data/14_phantom.ipynb #19b6a384
 def patient(
     case: str, sequence: Literal["ceT1", "hrT2"], seed: int = 0, sides: Sequence[Literal["left", "right"]] | None = None
 ) -> tuple[Scan, Scan]:
@@ -187,9 +184,8 @@ def make_phantom(out: Location, *, seed: int = 0, patients: int = 8, overwrite: 
 def full_size(scan: Scan, shape: tuple[int, int, int]) -> Scan:
     """A phantom scan or label as (columns, rows, slices) voxels that span 210 mm, in slices of 1.5 mm."""
     is_label, side = scan.voxels.dtype == np.uint8, round(210 / VOXEL_MM[1])
-    margins = [((side - length) // 2,) * 2 for length in scan.voxels.shape[:2]] + [
-        (max(0, shape[2] - SHAPE[0] + 1) // 2,) * 2
-    ]
+    lacking = [side - length for length in scan.voxels.shape[:2]] + [max(0, shape[2] - SHAPE[0] + 1)]
+    margins = [(each // 2, each // 2) for each in lacking]
     wide = np.pad(scan.voxels, margins, "constant" if is_label else "reflect")
     first = (wide.shape[2] - shape[2]) // 2
     slices = torch.from_numpy(wide[..., first : first + shape[2]].T.astype(np.float32))[:, None]

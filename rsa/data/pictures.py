@@ -39,11 +39,9 @@ def telling_slices(scan: Scan, marked: Array | None, count: int) -> list[int]:
     if areas is None or not areas.any():
         return sorted({int((number + 1) * len(axial(scan)) / (count + 1)) for number in range(count)})
     held = (sizes := areas.sum((1, 2))).nonzero()[0]
-    return (
-        [int(sizes.argmax())]
-        if count == 1
-        else np.unique(held[np.linspace(0, len(held) - 1, count).round().astype(int)]).tolist()
-    )
+    if count == 1:
+        return [int(sizes.argmax())]
+    return np.unique(held[np.linspace(0, len(held) - 1, count).round().astype(int)]).tolist()
 
 # %% ../../nbs/38_pictures.ipynb #065d0c15
 @dataclass(frozen=True, repr=False)
@@ -83,11 +81,9 @@ def show(scan: Scan, mask: Scan | None = None, slices: int = 3) -> Pictures:
     if mask is not None:
         require_same_grid(scan, mask)
     marked, count = None if mask is None else tumour(mask), len(axial(scan))
-    sizes = (
-        " × ".join(map(str, axial(scan).shape[::-1])),
-        " × ".join(f"{size:.3g}" for size in axial_spacing(scan)[::-1]),
-    )
+    shape = " × ".join(map(str, axial(scan).shape[::-1]))
+    voxel = " × ".join(f"{size:.3g}" for size in axial_spacing(scan)[::-1])
     panels = [
         (f"slice {at + 1} of {count}", thumbnail(scan, at, marked)) for at in telling_slices(scan, marked, slices)
     ]
-    return Pictures(f"{scan.case}: {sizes[0]} voxels of {sizes[1]} mm", panels)
+    return Pictures(f"{scan.case}: {shape} voxels of {voxel} mm", panels)

@@ -42,7 +42,7 @@ def _save(path: Path, case: str, fields: Mapping[str, Any]) -> Path:
     dataset.save_as(path, enforce_file_format=True)
     return path
 
-
+# %% ../../nbs/clinic/70_scanner.ipynb #2897e530
 def write_series(scan: Scan, folder: Path, description: str = "t2", **fields: Any) -> list[Path]:
     """Write a (column, row, slice) volume as an MR series of 16-bit integers. `fields` go into each header."""
     lps, (columns, rows, count) = LPS_TO_RAS @ scan.affine, scan.voxels.shape

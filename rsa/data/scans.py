@@ -148,7 +148,7 @@ def write_scan(scan: Scan, path: Path) -> None:
             header[name] = scan.header[name]
     nib.save(nib.Nifti1Image(scan.voxels, None, header), path)
 
-
+# %% ../../nbs/data/10_scans.ipynb #69ae6631
 def same(one: Scan, other: Scan) -> bool:
     """Whether two scans are equal, but for the rounding of a header."""
     return np.array_equal(one.voxels, other.voxels, equal_nan=True) and np.allclose(one.affine, other.affine, atol=1e-4)
@@ -170,7 +170,7 @@ def keep_values(label: Scan, values: Sequence[int]) -> Scan:
     whole = label.voxels.round() if label.voxels.dtype.kind == "f" else label.voxels
     return replace(label, voxels=np.isin(whole, values).astype(np.uint8))
 
-
+# %% ../../nbs/data/10_scans.ipynb #439d7399
 def _corners(scan: Scan) -> Array:
     """The positions of the eight corner voxels, in axial order."""
     ends = [[0, length - 1] for length in np.atleast_3d(scan.voxels).shape]

@@ -18,16 +18,8 @@ from .dicom import Series, discreetly, read_header, stack
 from .scans import Scan
 
 # %% ../../nbs/clinic/78_seg.ipynb #b7fe9f6a
-_EXPECTED = (
-    "PatientID",
-    "PatientName",
-    "PatientBirthDate",
-    "PatientSex",
-    "AccessionNumber",
-    "StudyID",
-    "StudyDate",
-    "StudyTime",
-)
+_OF_PATIENT = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex")
+_OF_STUDY = ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
 
 
 def _description() -> hd.seg.SegmentDescription:
@@ -37,21 +29,20 @@ def _description() -> hd.seg.SegmentDescription:
         1, "Tumour (model-labelled)", *kind, hd.seg.SegmentAlgorithmTypeValues.AUTOMATIC, algorithm
     )
 
-
+# %% ../../nbs/clinic/78_seg.ipynb #3c18efe0
 def write_seg(mask: Scan, series: Series, path: Path) -> None:
     """Write the 0/1 mask of a series as a DICOM SEG."""
     planes, _ = stack(series.planes, mask.case)
     files = {file: rank for rank, file in enumerate(dict.fromkeys(each.path for each in planes))}
-    frames = mask.voxels.T[
-        sorted(range(len(planes)), key=lambda index: (files[planes[index].path], planes[index].frame))
-    ]
+    order = sorted(range(len(planes)), key=lambda index: (files[planes[index].path], planes[index].frame))
+    frames = mask.voxels.T[order]
     series_uid, own_uid = (
         generate_uid(entropy_srcs=[role, series.uid, np.packbits(frames).tobytes().hex()]) for role in ("series", "own")
     )
     with discreetly(f"cannot make a DICOM SEG for {mask.case}: its headers lack what one must refer to"):
         headers = [read_header(file) for file in files]
         for header in headers:
-            for name in _EXPECTED:
+            for name in _OF_PATIENT + _OF_STUDY:
                 header.setdefault(name, "")
         seg = hd.seg.Segmentation(
             headers,

@@ -66,7 +66,7 @@ def _likely_field(image: Array, grid: Grid) -> float:
     whole_head = max(borders) < 0.1 * np.percentile(image, 99.5)
     return HEAD_FIELD_MM if whole_head and max(grid.field_mm) < SMALLEST_HEAD_MM else max(grid.field_mm)
 
-
+# %% ../../nbs/data/12_slices.ipynb #af42a4d0
 def pixel_size(scan: Scan, spacing: float | None = None, grid: Grid | None = None) -> tuple[float, float]:
     """The height and width in mm of a pixel of the scan's axial slices."""
     _, rows, columns = axial(scan).shape
@@ -133,7 +133,7 @@ class Labelled(NamedTuple):
     slices: list[Slice]
     examples: list[Example]
 
-
+# %% ../../nbs/data/12_slices.ipynb #1865a716
 def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store | None = None) -> list[Slice]:
     """The axial slices of a scan on the grid, from the feet up."""
     voxels, pixel = axial(scan), pixel_size(scan, spacing, grid)
@@ -172,9 +172,8 @@ def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: flo
         require_pairs(images, labels)
     preflight(images, grid, spacing)
     scans = list(progress(in_threads(read, images), "read", len(images)))
-    return Labelled(
-        [each for scan in scans for each in scan.slices], [each for scan in scans for each in scan.examples]
-    )
+    slices = [each for scan in scans for each in scan.slices]
+    return Labelled(slices, [each for scan in scans for each in scan.examples])
 
 # %% ../../nbs/data/12_slices.ipynb #3448a4a5
 def to_mask(probabilities: Tensor, scan: Scan) -> Scan:
@@ -188,6 +187,5 @@ def to_mask(probabilities: Tensor, scan: Scan) -> Scan:
 
 def to_map(values: Tensor, scan: Scan) -> Scan:
     """(slice, 1, rows, columns) values on the scan's own grid, to about three digits, which compress well."""
-    return from_axial(
-        _resample(values[:, 0].cpu().numpy(), axial(scan).shape[1:])[:, 0].bfloat16().float().numpy(), scan
-    )
+    enlarged = _resample(values[:, 0].cpu().numpy(), axial(scan).shape[1:])[:, 0]
+    return from_axial(enlarged.bfloat16().float().numpy(), scan)

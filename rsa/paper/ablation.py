@@ -42,47 +42,29 @@ def _trial(experiment: Experiment, setting: Setting, value: float, seed: int) ->
     scores = experiment.score(f"RSA ({_TABLES[setting][1]} = {value:g}, {len(accepted)} slices)", seed, predictions)
     return fmean(overlaps) if overlaps else math.nan, len(accepted), scores
 
+# %% ../../nbs/paper/56_ablation.ipynb #96f7b8b6
+def _row(experiment: Experiment, setting: Setting, value: float) -> Row:
+    trials = [_trial(experiment, setting, value, seed) for seed in experiment.seeds]
+    quality, quantity, scores = zip(*trials, strict=True)
+    labels: Row = {setting: f"{value:g}", "quality": over_seeds(quality), "quantity": over_seeds(quantity)}
+    return {**labels, **score_cells(scores, experiment.settings.protocol), **published_setting(setting, value)}
+
 
 def ablate(experiment: Experiment, setting: Setting) -> Table:
     """Table 2, 3 or 4."""
-    number, symbol, _ = _TABLES[setting]
-    settings = experiment.settings
-    study = experiment.study
-    rows = list[Row]()
-    for value in sorted(set(getattr(settings.ablation, f"{setting}_values"))):
-        quality, quantity, scores = zip(
-            *(_trial(experiment, setting, value, seed) for seed in experiment.seeds), strict=True
-        )
-        labels: dict[str, str | Figure] = {
-            setting: f"{value:g}",
-            "quality": over_seeds(quality),
-            "quantity": over_seeds(quantity),
-        }
-        rows.append(labels | score_cells(scores, settings.protocol) | published_setting(setting, value))
-    fixed = " and ".join(
-        f"{_TABLES[each][1]} = {getattr(settings.ablation, each):g}" for each in _TABLES if each != setting
-    )
+    (number, symbol, _), start, study = _TABLES[setting], experiment.settings.ablation, experiment.study
+    rows = [_row(experiment, setting, value) for value in sorted(set(getattr(start, f"{setting}_values")))]
+    fixed = " and ".join(f"{_TABLES[each][1]} = {getattr(start, each):g}" for each in _TABLES if each != setting)
     notes = [
-        f"{experiment} {experiment.counts()}",
+        experiment.note(),
         f"Centralized RSA with {fixed}. Quantity is how many of the {len(study.target.slices)} target slices were "
         "accepted, and quality the mean Dice of their pseudo-labels on the networks' grid. With quantity 0 the score "
         "is the unadapted model's.",
         published_note(study),
     ]
-    columns = [
-        Column(setting, symbol),
-        Column("quality", "Quality (%)", 1),
-        Column("quantity", "Quantity", 0),
-        *SCORE_COLUMNS,
-    ]
-    return Table(
-        f"table{number}",
-        f"Table {number}. The effect of {symbol}",
-        study.name,
-        notes,
-        [*columns, *published_columns(study)],
-        rows,
-    )
+    columns = [Column(setting, symbol), Column("quality", "Quality (%)", 1), Column("quantity", "Quantity", 0)]
+    columns += [*SCORE_COLUMNS, *published_columns(study)]
+    return Table(f"table{number}", f"Table {number}. The effect of {symbol}", study.name, notes, columns, rows)
 
 # %% ../../nbs/paper/56_ablation.ipynb #b3a87a13
 def plot_ablation(table: Table) -> None:
@@ -97,9 +79,8 @@ def plot_ablation(table: Table) -> None:
             [cell if isinstance(cell := row.get(each), Figure) else Figure(math.nan) for row in table.rows]
             for each in (key, f"paper_{key}")
         )
-        panel.errorbar(
-            ticks, [each.mean for each in ours], [each.sd for each in ours], fmt="o-", capsize=3, label="this run"
-        )
+        means, deviations, _ = zip(*ours, strict=True)
+        panel.errorbar(ticks, means, deviations, fmt="o-", capsize=3, label="this run")
         if f"paper_{key}" in columns:
             label = columns["paper_dice"].heading.replace("Paper's Dice", "the paper")
             beside = panel.twinx() if key == "quantity" else panel
@@ -108,11 +89,8 @@ def plot_ablation(table: Table) -> None:
                 beside.set_ylim(bottom=0)
                 beside.tick_params(axis="y", colors="grey")
                 beside.spines[["top", "right"]].set_color("none")
-        panel.set(
-            xlabel=symbol,
-            title=columns[key].heading,
-            ylim=(0, 100 if key in ("quality", "dice") else 1.05 * panel.get_ylim()[1]),
-        )
+        top = 100 if key in ("quality", "dice") else 1.05 * panel.get_ylim()[1]
+        panel.set(xlabel=symbol, title=columns[key].heading, ylim=(0, top))
         panel.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{table.title}, on {table.data}", parse_math=False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)

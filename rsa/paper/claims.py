@@ -29,41 +29,31 @@ def _finding(claim: str, held: bool, evidence: str, *figures: float) -> Finding:
         return claim, None, "a figure that it needs was not measured"
     return claim, held, evidence.format(*figures)
 
-
+# %% ../../nbs/paper/58_claims.ipynb #0a0bafaa
 def _table1(lines: Lines) -> Iterator[Finding]:
     def figure(method: str, mode: str = "centralized", key: str = "dice") -> float:
-        return next(
-            (_number(line, key) for line in lines if (line["method"], line["mode"]) == (method, mode)), math.nan
-        )
+        return _number(next((line for line in lines if (line["method"], line["mode"]) == (method, mode)), {}), key)
 
     low, high, rivals = figure("Source-only", ""), figure("Target-only", ""), (*_ENTROPY, "CoTTA")
-    yield _finding(
-        "Source-only is far below target-only (under half its Dice)", low < high / 2, "{:.1f} against {:.1f}", low, high
-    )
+    claim = "Source-only is far below target-only (under half its Dice)"
+    yield _finding(claim, low < high / 2, "{:.1f} against {:.1f}", low, high)
     for mode, margin in zip(_MODES, (15, 45), strict=True):
         ours, best = figure("RSA", mode), max(figure(each, mode) for each in rivals)
         claim = f"RSA beats TENT, EATA, SAR and CoTTA by over {margin} Dice points ({mode})"
         yield _finding(claim, ours - best > margin, "{:.1f} against at most {:.1f}", ours, best)
     for mode in _MODES:
         ours, best = figure("RSA", mode, "assd"), min(figure(each, mode, "assd") for each in rivals)
-        yield _finding(
-            f"RSA has a lower ASSD than those four ({mode})",
-            ours < best,
-            "{:.2f} mm against at least {:.2f}",
-            ours,
-            best,
-        )
+        claim = f"RSA has a lower ASSD than those four ({mode})"
+        yield _finding(claim, ours < best, "{:.2f} mm against at least {:.2f}", ours, best)
     ours, fsm = figure("RSA"), figure("FSM")
     yield _finding("RSA has a higher Dice than FSM", ours > fsm, "{:.1f} against {:.1f}", ours, fsm)
     ours, fsm = figure("RSA", key="assd"), figure("FSM", key="assd")
     yield _finding("RSA has a lower ASSD than FSM", ours < fsm, "{:.2f} mm against {:.2f}", ours, fsm)
     gap = max(max(dice) - min(dice) for dice in ([figure(each, mode) for each in _ENTROPY] for mode in _MODES))
     yield _finding("TENT, EATA and SAR do alike (within 2 Dice points)", gap <= 2, "at most {:.1f} apart", gap)
-    ours = figure("RSA", key="dice_sd")
-    least = min(figure(each, key="dice_sd") for each in (*rivals, "FSM"))
-    yield _finding(
-        "Centralized, RSA's Dice varies least between seeds", ours < least, "± {:.1f} against ± {:.1f}", ours, least
-    )
+    ours, least = figure("RSA", key="dice_sd"), min(figure(each, key="dice_sd") for each in (*rivals, "FSM"))
+    claim = "Centralized, RSA's Dice varies least between seeds"
+    yield _finding(claim, ours < least, "± {:.1f} against ± {:.1f}", ours, least)
 
 # %% ../../nbs/paper/58_claims.ipynb #956470c4
 def _trend(claim: str, test: Callable[[list[float]], bool], lines: Lines, key: str) -> Finding:
@@ -81,15 +71,14 @@ def _falls(values: list[float]) -> bool:
     return _rises(values[::-1])
 
 
+def _peaks(values: list[float]) -> bool:
+    return max(values) > max(values[0], values[-1])
+
+
 def _table2(lines: Lines) -> Iterator[Finding]:
     yield _trend("A looser T_R accepts more slices", _rises, lines, "quantity")
     yield _trend("A looser T_R lowers their quality", _falls, lines, "quality")
-    yield _trend(
-        "Dice is best between the tightest T_R and the loosest",
-        lambda dice: max(dice) > max(dice[0], dice[-1]),
-        lines,
-        "dice",
-    )
+    yield _trend("Dice is best between the tightest T_R and the loosest", _peaks, lines, "dice")
 
 
 def _table3(lines: Lines) -> Iterator[Finding]:

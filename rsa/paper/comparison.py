@@ -28,12 +28,8 @@ def _method_row(experiment: Experiment, name: str, mode: Mode) -> Row:
         experiment.score(what, seed, experiment.predictions(name, experiment.run(seed, mode)))
         for seed in experiment.seeds
     ]
-    text = {
-        "strategy": method.strategy,
-        "method": title,
-        "mode": tuning,
-        "predicts": method.online or "" if mode == "batch" else "",
-    }
+    predicts = (method.online or "") if mode == "batch" else ""
+    text = {"strategy": method.strategy, "method": title, "mode": tuning, "predicts": predicts}
     return text | score_cells(scores, experiment.settings.protocol) | published_method(name, tuning)
 
 
@@ -41,11 +37,8 @@ def _target_only_row(experiment: Experiment) -> Row:
     predictions = ((seed, experiment.supervised(seed)) for seed in experiment.seeds)
     scores = [experiment.score("Target-only", seed, each) for seed, each in predictions if each is not None]
     cells = score_cells(scores, experiment.settings.protocol) if scores else {"dice": "n/a"}
-    return (
-        {"strategy": "Supervised", "method": "Target-only", "mode": "", "predicts": ""}
-        | cells
-        | published_method("target-only", "")
-    )
+    text = {"strategy": "Supervised", "method": "Target-only", "mode": "", "predicts": ""}
+    return text | cells | published_method("target-only", "")
 
 # %% ../../nbs/paper/55_comparison.ipynb #1b7b06ba
 def _best(rows: list[Row]) -> set[tuple[int, str]]:
@@ -60,35 +53,26 @@ def _best(rows: list[Row]) -> set[tuple[int, str]]:
             best |= {(index, key) for index, mean in rivals.items() if mean == max(rivals.values())}
     return best
 
+# %% ../../nbs/paper/55_comparison.ipynb #4864a0cc
+def _notes(experiment: Experiment) -> list[str]:
+    notes = [
+        experiment.note(),
+        "Batch mode streams the scored cohort once, in a seeded order, and predicts each batch before or after the "
+        "step that learns from it. Centralized methods adapt to the target cohort first.",
+    ]
+    if not experiment.can_supervise():
+        notes.append("Target-only needs a labelled target cohort and a separate test cohort.")
+    for name, mode, seed in sorted(experiment.unadapted):
+        notes.append(f"{name} ({mode}, seed {seed}) accepted no slice, and has the unadapted score.")
+    return [*notes, published_note(experiment.study)]
+
 
 def compare(experiment: Experiment, methods: Sequence[str] | None = None) -> Table:
     """Table 1, for all the methods or for some."""
-    study = experiment.study
     rows = [_method_row(experiment, "source-only", "centralized"), _target_only_row(experiment)]
     adapting = [name for name in methods or METHODS if name != "source-only"]
     rows += [_method_row(experiment, name, mode) for name in adapting for mode in modes(find_method(name))]
-    notes = [
-        f"{experiment} {experiment.counts()}",
-        "Batch mode streams the scored cohort once, in a seeded order, and predicts each batch before or after the "
-        "step that learns from it. Centralized methods adapt to the target cohort first.",
-        *(
-            ["Target-only needs a labelled target cohort and a separate test cohort."]
-            if rows[1]["dice"] == "n/a"
-            else []
-        ),
-        *(
-            f"{name} ({mode}, seed {seed}) accepted no slice, and has the unadapted score."
-            for name, mode, seed in sorted(experiment.unadapted)
-        ),
-        published_note(study),
-    ]
-    text = [
-        Column("strategy", "Strategy"),
-        Column("method", "Method"),
-        Column("mode", "Fine-tuning"),
-        Column("predicts", "Predicts"),
-    ]
-    columns = [*text, *SCORE_COLUMNS, *published_columns(study)]
-    return Table(
-        "table1", "Table 1. RSA beside other source-free methods", study.name, notes, columns, rows, _best(rows)
-    )
+    headings = {"strategy": "Strategy", "method": "Method", "mode": "Fine-tuning", "predicts": "Predicts"}
+    columns = [*(Column(*each) for each in headings.items()), *SCORE_COLUMNS, *published_columns(experiment.study)]
+    title = "Table 1. RSA beside other source-free methods"
+    return Table("table1", title, experiment.study.name, _notes(experiment), columns, rows, _best(rows))

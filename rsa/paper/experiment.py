@@ -11,11 +11,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ..contract import Mode, Models, Run, segmenter_probabilities
-from ..data.slabs import by_scan
+from ..data.slabs import scan_by_scan
 from ..data.slices import Labelled, has_placeholder_geometry
 from ..files import Location, output_folder
 from ..finetune import NothingAccepted
@@ -23,7 +22,7 @@ from ..messages import RSAError, say
 from ..methods import PARTS, assemble, find_method
 from ..metrics import Summary
 from .record import Record, begin, holds_run
-from .study import Study, open_study, phantom_folder, score_cohort
+from .study import Study, counts_note, open_study, phantom_folder, score_cohort
 from ..settings import Settings, default_profile, load_settings, override
 from ..store import Store, call_fingerprint
 
@@ -64,11 +63,8 @@ class Experiment:
             self.unadapted.add((name, run.mode, run.seed))
             return segmenter_probabilities(models, study.scored.slices)
         if run.mode == "centralized":
-            return [
-                each
-                for scan in by_scan(study.scored.slices)
-                for each in method.predict(adapted.models, scan, run.settings).tumour
-            ]
+            scored = study.scored.slices
+            return scan_by_scan(lambda scan: method.predict(adapted.models, scan, run.settings).tumour, scored)
         if adapted.online is None:
             raise RSAError(f"{name} makes no predictions on the way, so it has no batch mode")
         return adapted.online
@@ -102,16 +98,9 @@ class Experiment:
             raise RSAError(f"the target cohort of {self.study.name} has no labelled tumour to choose settings by")
         return replace(self, study=replace(self.study, scored=self.study.target))
 
-    def counts(self) -> str:
-        """What the scores are means over."""
-        blank = [torch.zeros(each.image.shape) for each in self.study.scored.slices]
-        scores = score_cohort(self.study.scored, blank, self.settings.protocol)
-        ill, healthy = scores["slice"].count, scores["slice"].tumour_free
-        note = f"Means and misses (empty masks: Dice 0, ASSD 10 mm) are over the {ill} slices with tumour"
-        note += f", and false alarms over the {healthy} without." if healthy else "."
-        return note + (
-            f" Patient scores are in 3D, over {scores['patient'].count} scans." if "patient" in scores else ""
-        )
+    def note(self) -> str:
+        """What a table of its scores should say of them."""
+        return f"{self} {counts_note(self.study.scored, self.settings.protocol)}"
 
     def __repr__(self) -> str:
         study, pixels, count = self.study, self.settings.protocol.tumour_pixels, len(self.seeds)
@@ -142,13 +131,8 @@ def open_experiment(
     content = (opened.name, opened.source, opened.target[:2], opened.scored[:2])
     run = call_fingerprint("rsa.paper.experiment.Experiment", content, profile, settings, seeds)
     if not holds_run(folder, run):
-        counts = {
-            "source": len(opened.source.slices),
-            "target": len(opened.target.slices),
-            "scored": len(opened.scored.slices),
-        }
-        record = Record(
-            run=run, study=opened.name, slices=counts, profile=profile, seeds=list(range(seeds)), settings=settings
-        )
+        counts = {each: len(getattr(opened, each).slices) for each in ("source", "target", "scored")}
+        numbers = list(range(seeds))
+        record = Record(run=run, study=opened.name, slices=counts, profile=profile, seeds=numbers, settings=settings)
         begin(folder, record, overwrite)
     return Experiment(opened, folder, profile, settings, range(seeds), store)

@@ -45,13 +45,8 @@ def journey(experiment: Experiment, target: Slice) -> Journey:
     settings, models = experiment.settings, experiment.models(["segmenter", "translator"], seed=0)
     (images,) = generate(models["translator"], [target], settings.target_edges, settings.sampler, seed=0)["images"]
     masks, u = segment_generations(models["segmenter"], images)
-    return Journey(
-        target_edges(target.image, settings.target_edges),
-        images / 255,
-        masks,
-        u,
-        choose(images, masks, u, settings.select),
-    )
+    edges = target_edges(target.image, settings.target_edges)
+    return Journey(edges, images / 255, masks, u, choose(images, masks, u, settings.select))
 
 
 def spread_of_cases(slices: Sequence[Slice], examples: Sequence[Example], count: int) -> list[int]:
@@ -92,9 +87,8 @@ def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -
 # %% ../../nbs/paper/59_figures.ipynb #b774346a
 class _Sheet:
     def __init__(self, width: float, height: float) -> None:
-        self.axes: Axes = plt.figure(figsize=(width, height), dpi=80).add_axes(
-            (0, 0, 1, 1), xlim=(0, width), ylim=(height, 0)
-        )
+        figure = plt.figure(figsize=(width, height), dpi=80)
+        self.axes: Axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
         self.axes.set_axis_off()
 
     def text(self, x: float, y: float, words: str, **style: Any) -> None:
@@ -104,27 +98,19 @@ class _Sheet:
         self, x: float, y: float, image: Tensor, caption: str = "", mask: Tensor | None = None, size: float = 1.4
     ) -> None:
         height = size * min(0.75, image.shape[-2] / image.shape[-1])
-        show(
-            self.axes.inset_axes((x - size / 2, y - height / 2, size, height), transform=self.axes.transData),
-            image,
-            mask,
-        )
+        panel = self.axes.inset_axes((x - size / 2, y - height / 2, size, height), transform=self.axes.transData)
+        show(panel, image, mask)
         self.text(x, y + height / 2 + 0.05, caption, va="top")
 
     def box(self, x: float, y: float, words: str, colour: str) -> None:
-        self.axes.add_patch(
-            FancyBboxPatch((x - 0.55, y - 0.25), 1.1, 0.5, "round,pad=0.07", facecolor=colour, edgecolor="none")
-        )
+        patch = FancyBboxPatch((x - 0.55, y - 0.25), 1.1, 0.5, "round,pad=0.07", facecolor=colour, edgecolor="none")
+        self.axes.add_patch(patch)
         self.text(x, y, words)
 
     def arrow(self, *points: tuple[float, float], colour: str = "black") -> None:
         self.axes.plot(*zip(*points[:-1], strict=True), color=colour, linewidth=1.2)
-        self.axes.annotate(
-            "",
-            points[-1],
-            points[-2],
-            arrowprops={"arrowstyle": "-|>", "color": colour, "shrinkA": 0, "linewidth": 1.2},
-        )
+        style = {"arrowstyle": "-|>", "color": colour, "shrinkA": 0, "linewidth": 1.2}
+        self.axes.annotate("", points[-1], points[-2], arrowprops=style)
 
 
 _TRANSLATOR, _SEGMENTER, _GREEN = "#cfe2f3", "#fde3c8", "#2e8b57"
@@ -133,9 +119,8 @@ _TRANSLATOR, _SEGMENTER, _GREEN = "#cfe2f3", "#fde3c8", "#2e8b57"
 def _training(sheet: _Sheet, experiment: Experiment) -> None:
     image, label = max(experiment.study.source.examples, key=lambda each: int(each.label.sum()))
     sheet.text(0.2, 0.65, "1. At the source: train two models", ha="left", weight="bold")
-    sheet.picture(
-        1, 1.4, source_edges(image, label, experiment.settings.source_edges, generator("figure")), "its edges (Eq. 1)"
-    )
+    edges = source_edges(image, label, experiment.settings.source_edges, generator("figure"))
+    sheet.picture(1, 1.4, edges, "its edges (Eq. 1)")
     sheet.box(2.8, 1.4, "edge-guided\ndiffusion", _TRANSLATOR)
     sheet.picture(4.6, 1.4, image, "source slice")
     sheet.box(6.4, 1.4, "evidential\nU-Net", _SEGMENTER)
@@ -154,9 +139,8 @@ def _approximating(sheet: _Sheet, target: Slice, made: Journey) -> None:
         for x, image, mask in zip((6.1, 7.35, 8.6), made.images[edge], made.masks[edge], strict=False):
             sheet.picture(x, y, image, mask=mask, size=1.2)
         r = float(inconsistency(made.masks[edge]))
-        sheet.text(
-            9.3, y, (f"R = {r:.2f}" if r <= 1 else "no mask") + "\n(the best)" * (edge == made.best.edge), ha="left"
-        )
+        verdict = f"R = {r:.2f}" if r <= 1 else "no mask"
+        sheet.text(9.3, y, verdict + "\n(the best)" * (edge == made.best.edge), ha="left")
         for start, end in (((1.75, 3.85), (2.1, y)), ((3.4, y), (3.8, 3.85)), ((5.12, 3.85), (5.45, y))):
             sheet.arrow(start, end)
     sheet.text(7.35, 5.05, "generations, with the U-Net's masks and their consistency R (Eq. 10)")
@@ -164,7 +148,7 @@ def _approximating(sheet: _Sheet, target: Slice, made: Journey) -> None:
     sheet.picture(11.2, 3.25, made.doubt, "uncertainty (Eq. 8)", size=1.2)
     sheet.picture(11.2, 4.45, made.best.label, "pseudo-label (Eq. 9)", size=1.2)
 
-
+# %% ../../nbs/paper/59_figures.ipynb #54998965
 def _finetuning(sheet: _Sheet, experiment: Experiment, target: Slice, best: Approximation) -> None:
     scored, run = experiment.study.scored, experiment.run(seed=0)
     ranked = spread_of_cases(scored.slices, scored.examples, len(scored.slices))
@@ -178,9 +162,8 @@ def _finetuning(sheet: _Sheet, experiment: Experiment, target: Slice, best: Appr
     for x, name, caption in ((6.5, "rsa", "after RSA"), (9.6, "source-only", "before")):
         predictions = experiment.predictions(name, run)
         dice = experiment.score(METHODS[name].title, run.seed, predictions)["slice"].dice
-        sheet.picture(
-            x, 6.35, scored.slices[index].image, f"{caption} (cohort Dice {dice:.0f})", predictions[index] > 0.5
-        )
+        mask = predictions[index] > 0.5
+        sheet.picture(x, 6.35, scored.slices[index].image, f"{caption} (cohort Dice {dice:.0f})", mask)
     sheet.picture(11.2, 6.35, scored.slices[index].image, "truth", scored.examples[index].label)
 
 
@@ -190,9 +173,8 @@ def draw_overview(experiment: Experiment) -> None:
     accepted, r = approximate(experiment.models(["segmenter", "translator"], seed=0), slices, experiment.run(seed=0))
     ranked = sorted(accepted, key=lambda index: accepted[index].r) or [int(r.argmin())]
     made, sheet = journey(experiment, target := slices[ranked[len(ranked) // 2]]), _Sheet(12.1, 7.6)
-    sheet.text(
-        6.05, 0.22, f"Figure 1. Reliable source approximation, with images from {experiment.study.name}", fontsize=12
-    )
+    title = f"Figure 1. Reliable source approximation, with images from {experiment.study.name}"
+    sheet.text(6.05, 0.22, title, fontsize=12)
     _training(sheet, experiment)
     _approximating(sheet, target, made)
     _finetuning(sheet, experiment, target, made.best)

@@ -16,7 +16,7 @@ import torch
 from scipy.stats import spearmanr
 from torch import Tensor
 
-from ..data.slabs import by_scan
+from ..data.slabs import scan_by_scan
 from ..methods import METHODS
 from ..metrics import dice
 from .experiment import Experiment
@@ -40,11 +40,8 @@ RETRAINED_WITHOUT: dict[str, Mapping[str, object]] = {
 
 def _votes_alone(experiment: Experiment, seed: int) -> list[Tensor]:
     models, run = experiment.models(METHODS["rsa-plus"].parts, seed), experiment.run(seed)
-    return [
-        each
-        for scan in by_scan(experiment.study.scored.slices)
-        for each in label_scan(models, scan, run).label[:, None].float()
-    ]
+    scored = experiment.study.scored.slices
+    return scan_by_scan(lambda scan: label_scan(models, scan, run).label[:, None].float(), scored)
 
 
 def _supervised(experiment: Experiment, seed: int) -> list[Tensor]:
@@ -52,13 +49,9 @@ def _supervised(experiment: Experiment, seed: int) -> list[Tensor]:
     start = experiment.models(["generalist"], seed)["generalist"]
     labels = [each.label for each in target.examples]
     models = {"generalist": teach(start, target.slices, labels, run.settings.student, run)}
-    return [
-        each
-        for scan in by_scan(experiment.study.scored.slices)
-        for each in plus_rule(models, scan, run.settings).tumour
-    ]
+    return scan_by_scan(lambda scan: plus_rule(models, scan, run.settings).tumour, experiment.study.scored.slices)
 
-# %% ../../nbs/plus/67_parts.ipynb #790cc775
+# %% ../../nbs/plus/67_parts.ipynb #287d6fc5
 def ablate_parts(experiment: Experiment) -> Table:
     """Centralized RSA+, whole and without each of its parts."""
 
@@ -79,18 +72,12 @@ def ablate_parts(experiment: Experiment) -> Table:
     if experiment.can_supervise():
         rows.append(row("with the target's true labels", [_supervised(experiment, seed) for seed in experiment.seeds]))
     notes = [
-        f"{experiment} {experiment.counts()}",
+        experiment.note(),
         f"The gate admits every tumour of a cohort of up to {experiment.settings.gate.scans} scans.",
     ]
     notes += [] if retrain else ["The rows that train the source networks again were not asked for (ablation_retrain)."]
-    return Table(
-        "parts",
-        "RSA+ without each of its parts",
-        experiment.study.name,
-        notes,
-        [Column("variant", "Variant"), *SCORE_COLUMNS],
-        rows,
-    )
+    columns = [Column("variant", "Variant"), *SCORE_COLUMNS]
+    return Table("parts", "RSA+ without each of its parts", experiment.study.name, notes, columns, rows)
 
 # %% ../../nbs/plus/67_parts.ipynb #249e092a
 _FIGURES = ("agreement", "generations", "voters", "student", "confidence")
@@ -105,22 +92,14 @@ def _reviewed(experiment: Experiment, seed: int) -> list[tuple[Mapping[str, floa
     for case, pairs in groupby(zip(target.slices, target.examples, strict=True), key=lambda pair: pair[0].case):
         scan, examples = zip(*pairs, strict=True)
         if (truth := torch.cat([each.label for each in examples])).any():
-            result.append(
-                (
-                    figures[case],
-                    dice(
-                        run.stage(read_with, student, list(scan), run.settings)["tumour"][:, 0].numpy() > 0.5,
-                        truth.numpy(),
-                    ),
-                )
-            )
+            mask = run.stage(read_with, student, list(scan), run.settings)["tumour"][:, 0] > 0.5
+            result.append((figures[case], dice(mask.numpy(), truth.numpy())))
     return result
 
-
+# %% ../../nbs/plus/67_parts.ipynb #6af7aff1
 def _ranking(patients: Sequence[tuple[Mapping[str, float], float]], key: str) -> tuple[float, float, float]:
-    values, scores = zip(
-        *sorted(((each[key], score) for each, score in patients), key=lambda pair: pair[0]), strict=True
-    )
+    ranked = sorted(patients, key=lambda patient: patient[0][key])
+    values, scores = [figures[key] for figures, _ in ranked], [score for _, score in ranked]
     if len(set(values)) < 2 or len(set(scores)) < 2:
         return math.nan, math.nan, math.nan
     half = len(scores) // 2
@@ -138,15 +117,8 @@ def rank_agreement(experiment: Experiment) -> Table:
     ]
     for key in _FIGURES:
         measures = zip(*(_ranking(patients, key) for patients in by_seed), strict=True)
-        rows.append(
-            {"figure": key} | {column.key: over_seeds(each) for column, each in zip(columns, measures, strict=True)}
-        )
+        cells = {column.key: over_seeds(each) for column, each in zip(columns, measures, strict=True)}
+        rows.append({"figure": key} | cells)
     notes = [f"{trial} Over {len(by_seed[0])} patients, with the adapted model's 3D Dice on the networks' grid."]
-    return Table(
-        "agreement",
-        "How well the report ranks patients",
-        trial.study.name,
-        notes,
-        [Column("figure", "Figure"), *columns],
-        rows,
-    )
+    title = "How well the report ranks patients"
+    return Table("agreement", title, trial.study.name, notes, [Column("figure", "Figure"), *columns], rows)

@@ -11,6 +11,8 @@ from .tables import Column, Figure
 
 # %% ../../nbs/paper/54_published.ipynb #641b460f
 # (method, fine-tuning): Dice and its deviation, ASSD and its deviation
+
+# %% ../../nbs/paper/54_published.ipynb #d3878b6b
 _TABLE_1 = {
     ("source-only", ""): (6.63, 1.85, 2.10, 0.29),
     ("target-only", ""): (84.49, 0.96, 0.87, 0.06),
@@ -49,16 +51,15 @@ _HEADINGS = {"paper_quality": "quality", "paper_quantity": "quantity", "paper_di
 def published_method(method: str, mode: str) -> dict[str, Figure]:
     """The paper's cells for a row of Table 1, if it has that row."""
     figures = _TABLE_1.get((method, mode))
-    return (
-        {"paper_dice": Figure(figures[0], figures[1]), "paper_assd": Figure(figures[2], figures[3])} if figures else {}
-    )
+    if not figures:
+        return {}
+    return {"paper_dice": Figure(figures[0], figures[1]), "paper_assd": Figure(figures[2], figures[3])}
 
 
 def published_setting(setting: str, value: float) -> dict[str, Figure]:
     """The paper's cells for a row of Table 2, 3 or 4, if it has that row."""
-    return {
-        key: Figure(figure) for key, figure in zip(_HEADINGS, _TABLES_2_TO_4.get((setting, value), ()), strict=False)
-    }
+    figures = _TABLES_2_TO_4.get((setting, value), ())
+    return {key: Figure(figure) for key, figure in zip(_HEADINGS, figures, strict=False)}
 
 
 def published_columns(study: Study) -> list[Column]:

@@ -13,7 +13,7 @@ from .comparison import modes
 from .experiment import Experiment
 from .tables import Column, Row, Table, over_seeds
 
-# %% ../../nbs/paper/57_sweep.ipynb #b1afbb97
+# %% ../../nbs/paper/57_sweep.ipynb #6041bb40
 BASELINES = ("tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balanced", "cotta", "fsm")
 
 
@@ -34,6 +34,5 @@ def sweep(experiment: Experiment, methods: Sequence[str] = BASELINES) -> Table:
         rows.append({"method": METHODS[name].title, "mode": mode, "setting": setting} | cells)
     columns = [Column("method", "Method"), Column("mode", "Fine-tuning"), Column("setting", "Setting")]
     columns += [Column(f"dice_at_{rate:g}", f"{rate:g}", 1) for rate in rates]
-    return Table(
-        "sweep", "Slice Dice (%) of the baselines by learning rate", trial.study.name, [str(trial)], columns, rows, best
-    )
+    title = "Slice Dice (%) of the baselines by learning rate"
+    return Table("sweep", title, trial.study.name, [str(trial)], columns, rows, best)

@@ -33,9 +33,8 @@ def over_seeds(values: Iterable[float]) -> Figure:
     """The figure for one value a seed."""
     every = tuple(values)
     known = [value for value in every if not math.isnan(value)]
-    return Figure(
-        statistics.fmean(known) if known else math.nan, statistics.stdev(known) if known[1:] else math.nan, every
-    )
+    mean = statistics.fmean(known) if known else math.nan
+    return Figure(mean, statistics.stdev(known) if len(known) > 1 else math.nan, every)
 
 
 class Column(NamedTuple):
@@ -108,7 +107,7 @@ def csv_text(lines: Iterable[Iterable[str | float]]) -> str:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(cell, line) for line in lines)
     return text.getvalue()
 
-# %% ../../nbs/paper/53_tables.ipynb #9f3f6ad8
+# %% ../../nbs/paper/53_tables.ipynb #725cac03
 @dataclass(repr=False)
 class Table:
     """Rows of text and figures. A column that no row has is left out, and the (row, key) cells in `best` are bold."""

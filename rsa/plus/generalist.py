@@ -70,8 +70,9 @@ def train_generalist(
 def consult(model: nn.Module, scan: Sequence[Slice], reach_mm: float) -> tuple[Tensor, Tensor]:
     """The (slice, rows, columns) probability and uncertainty of one scan, each averaged with its mirror image's."""
     slabs = volume(scan)[torch.tensor(neighbours(scan, reach_mm))]
-    direct, mirrored = (
-        torch.stack([torch.cat(maps) for maps in predict(model, list(view))]) for view in (slabs, slabs.flip(-1))
-    )
-    gamma, u = (direct + mirrored.flip(-1)) / 2
+
+    def ask(view: Tensor) -> Tensor:
+        return torch.stack([torch.cat(maps) for maps in predict(model, list(view))])
+
+    gamma, u = (ask(slabs) + ask(slabs.flip(-1)).flip(-1)) / 2
     return gamma, u

@@ -45,9 +45,8 @@ def label_scan(models: Models, scan: Sequence[Slice], run: Run) -> Case:
 def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
     """RSA+'s prediction for one scan."""
     gamma, u = consult(models["generalist"], scan, settings.slab.reach_mm)
-    return Prediction(
-        *(each[:, None] for each in (outline(gamma, volume(scan), scan[0].spacing, settings.outline), gamma, u))
-    )
+    tumour = outline(gamma, volume(scan), scan[0].spacing, settings.outline)
+    return Prediction(tumour[:, None], gamma[:, None], u[:, None])
 
 
 def read_with(generalist: Generalist, scan: Sequence[Slice], settings: Settings) -> Tensors:
@@ -73,8 +72,8 @@ def teach(
 def _material(cases: Sequence[Case]) -> tuple[list[Slice], list[Tensor]]:
     return [each for case in cases for each in case.scan], [each for case in cases for each in case.label[:, None]]
 
-
-def _scan_by_scan(model: Generalist, cases: Sequence[Case], run: Run) -> tuple[Generalist, list[int], list[Tensor]]:
+# %% ../../nbs/plus/60_rsa_plus.ipynb #57a94f13
+def _one_pass(model: Generalist, cases: Sequence[Case], run: Run) -> tuple[Generalist, list[int], list[Tensor]]:
     """The last student, the scans that it learnt from, and its predictions on the way."""
     settings, seen, admitted, online = run.settings, [], [], {}
     brief = settings.student.model_copy(update={"steps": settings.student.scan_steps, "epochs": None})
@@ -89,16 +88,14 @@ def _scan_by_scan(model: Generalist, cases: Sequence[Case], run: Run) -> tuple[G
 # %% ../../nbs/plus/60_rsa_plus.ipynb #53772b7e
 def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """Label every scan by vote, and fine-tune the generalist on the more confident ones."""
-    settings, online = run.settings, None
+    settings, start, online = run.settings, models["generalist"], None
     cases = list(shared_out(lambda scan: label_scan(models, scan, run), by_scan(target), "vote"))
     if run.mode == "batch":
-        student, admitted, online = _scan_by_scan(models["generalist"], cases, run)
+        student, admitted, online = _one_pass(start, cases, run)
     else:
         admitted = admit([case.confidence for case in cases], settings.gate)
         slices, labels = _material([cases[index] for index in admitted])
-        student = (
-            teach(models["generalist"], slices, labels, settings.student, run) if admitted else models["generalist"]
-        )
+        student = teach(start, slices, labels, settings.student, run) if admitted else start
     found = sum(case.confidence > 0 for case in cases)
     used = sum(len(cases[index].scan) for index in admitted)
     say(f"The votes found a tumour in {found} of {len(cases)} scans, and the model learnt from {len(admitted)}.")
@@ -108,11 +105,9 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
 
     def repaint(scan: Sequence[Slice], at: int) -> Tensor:
         near = sorted(set(neighbours(scan, settings.slab.reach_mm)[at]))
-        return paint(models["painter"], [scan[index] for index in near], *brushwork(settings), run.seed)[
-            :, near.index(at)
-        ]
+        slab = paint(models["painter"], [scan[index] for index in near], *brushwork(settings), run.seed)
+        return slab[:, near.index(at)]
 
     report = {"slices": len(target), "accepted_slices": used, "accepted_scans": len(admitted)}
-    return Adapted(
-        {"generalist": student}, online, report, partial(review, cases, admitted, segment, repaint, settings.review)
-    )
+    make_review = partial(review, cases, admitted, segment, repaint, settings.review)
+    return Adapted({"generalist": student}, online, report, make_review)

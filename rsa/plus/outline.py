@@ -36,13 +36,10 @@ def find_regions(votes: Volume, smooth: Volume, spacing: Spacing, settings: Outl
     least, found = max(1, round(settings.least_mm**2 * depth / math.prod(spacing))), []
     margins = [math.ceil(2 * settings.ring_mm / size) for size in spacing]
     for number, tight in enumerate(ndimage.find_objects(labels), start=1):
-        box = tuple(
-            slice(max(0, each.start - margin), each.stop + margin) for each, margin in zip(tight, margins, strict=True)
-        )
+        box = tuple(slice(max(0, each.start - by), each.stop + by) for each, by in zip(tight, margins, strict=True))
         if (inside := labels[box] == number).sum() >= least:
-            found.append(
-                (np.square(smooth[box][inside]).sum(), np.sort(votes[box][inside])[-least], Region(box, inside))
-            )
+            mass, strength = np.square(smooth[box][inside]).sum(), np.sort(votes[box][inside])[-least]
+            found.append((mass, strength, Region(box, inside)))
     found.sort(key=lambda each: -each[0])
     return [region for _, strength, region in found if strength >= max(settings.floor, settings.second * found[0][1])]
 

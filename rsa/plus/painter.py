@@ -27,11 +27,9 @@ from ..settings import ContrastSettings, PainterSettings, Settings, SlabSettings
 from ..threads import in_threads
 
 # %% ../../nbs/plus/62_painter.ipynb #8adebf80
-_LEVELS, _FLOOR, _WEAK = (
-    2000,
-    60,
-    0.7,
-)  # white, in Canny's integers; the faintest ridge; the low threshold over the high
+_LEVELS = 2000  # white, in Canny's integers
+_FLOOR = 60  # the faintest ridge
+_WEAK = 0.7  # the low threshold over the high
 
 
 def ranked_edges(image: Tensor, shares: Sequence[float], blur: float) -> Tensor:
@@ -83,17 +81,14 @@ def train_painter(
     with seeded("painter", seed):
         model = Painter(settings.widths)
     sampler = Sampler(Slabs(slices, labels, slab.reach_mm), window, augment, augment.tumour_share)
+    (fewest, most), blur = sorted([settings.fewest_edges, settings.most_edges]), settings.edge_blur
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, ...]:
         slabs, y = sampler(settings.batch_size, random)
         images, masks = unstack(slabs, slab.alone, random)
-        shares = torch.empty(len(images)).uniform_(
-            *sorted([settings.fewest_edges, settings.most_edges]), generator=random
-        )
+        shares = torch.empty(len(images)).uniform_(fewest, most, generator=random)
         foreign = zip(randomise_contrast(images, masks, contrast, random), shares.tolist(), strict=True)
-        edges = torch.cat(
-            [ranked_edges(image, [share], settings.edge_blur) for three, share in foreign for image in three]
-        )
+        edges = torch.cat([ranked_edges(image, [share], blur) for three, share in foreign for image in three])
         return edges.view_as(images).float(), 2 * images[:, 1:2] - 1, y, *draw_noise(y, TIMESTEPS, settings, random)
 
     def loss(edges: Tensor, clean: Tensor, y: Tensor, t: Tensor, noise: Tensor) -> Tensor:
@@ -119,9 +114,8 @@ def paint(
         with autocast():
             return ddim(denoise, model.process, noise.to(device()), steps).flip(mirror).cpu()
 
-    return torch.stack(
-        [torch.cat(list(in_batches(partial(draw, number), images)))[:, 0] for number in range(len(shares))]
-    )
+    generations = [torch.cat(list(in_batches(partial(draw, number), images))) for number in range(len(shares))]
+    return torch.stack(generations)[:, :, 0]
 
 
 def brushwork(settings: Settings) -> tuple[float, float, Sequence[float], int]:

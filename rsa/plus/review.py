@@ -109,6 +109,5 @@ def review(
         image, (few, *_, many) = scan[at].image, repaint(scan, at)
         plain = [(each, None) for each in (image, few, many, votes.painted[at], votes.direct[at])]
         pictures[scan[at].case] = [*plain, (image, label[at]), (image, segment(scan)[at].clone())]
-    return Review(
-        {cases[index].scan[0].case: figures[index] for index in order}, pictures, _CAPTIONS, warn(figures, settings)
-    )
+    by_case = {cases[index].scan[0].case: figures[index] for index in order}
+    return Review(by_case, pictures, _CAPTIONS, warn(figures, settings))

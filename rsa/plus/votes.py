@@ -34,9 +34,8 @@ def poll_generations(
     seed: int,
 ) -> Tensors:
     """The segmenter's mean probability over the generations of one scan, and their agreement."""
-    maps = torch.stack(
-        [torch.cat(predict(segmenter, list(images[:, None]))[0]) for images in paint(painter, scan, *how, seed)]
-    )
+    generations = paint(painter, scan, *how, seed)
+    maps = torch.stack([torch.cat(predict(segmenter, list(images[:, None]))[0]) for images in generations])
     return {"vote": maps.mean(0).half(), "agreement": torch.tensor(agreement(maps))}
 
 
@@ -44,7 +43,7 @@ def poll_generalist(generalist: nn.Module, scan: Sequence[Slice], reach_mm: floa
     """The generalist's probability for one scan."""
     return {"vote": consult(generalist, scan, reach_mm)[0].half()}
 
-
+# %% ../../nbs/plus/63_votes.ipynb #ad4a11f3
 class Votes(NamedTuple):
     """Each voter's (slice, rows, columns) probabilities for one scan."""
 
@@ -58,8 +57,7 @@ class Votes(NamedTuple):
 
 def poll(models: Models, scan: Sequence[Slice], run: Run) -> Votes:
     """Both votes, through the store."""
-    painted = run.stage(
-        poll_generations, models["segmenter"], models["painter"], scan, brushwork(run.settings), run.seed
-    )
+    how = brushwork(run.settings)
+    painted = run.stage(poll_generations, models["segmenter"], models["painter"], scan, how, run.seed)
     direct = run.stage(poll_generalist, models["generalist"], scan, run.settings.slab.reach_mm)
     return Votes(painted["vote"], direct["vote"], float(painted["agreement"]))

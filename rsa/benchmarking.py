@@ -24,9 +24,10 @@ from .bundle import made_with
 from .contract import Models
 from .controlnet import train_controlnet
 from .data.cohort import Cohort, Nifti, open_cohort, write_cohort
+from .data.grid import Grid, choose_grid
 from .data.phantom import full_size, patient
-from .data.slices import Grid, Labelled, choose_grid, slice_cohort, to_mask, to_slices
-from .device import device, place, seeded, weights
+from .data.slices import Labelled, slice_cohort, to_mask, to_slices
+from .device import default_profile, device, place, seeded, weights
 from .diffusion import train_ddpm
 from .edges import target_edges
 from .evidential import predict, train_segmenter
@@ -41,7 +42,7 @@ from .plus.student import train_student
 from .plus.votes import Votes
 from .replay import repays_compiling
 from .scoring import evaluate
-from .settings import Settings, default_profile, load_settings
+from .settings import Settings, load_settings
 from .store import Store
 from .timing import Timed, rate, variables
 

@@ -24,7 +24,8 @@ from .bundle import Bundle
 from .checkpoint import Tensors
 from .contract import Method, Models, Run, leave_alone
 from .controlnet import Translator, train_controlnet
-from .data.slices import Grid, Labelled
+from .data.grid import Grid
+from .data.slices import Labelled
 from .device import place, seeded
 from .diffusion import train_ddpm
 from .evidential import EvidentialUNet, train_segmenter

@@ -15,8 +15,9 @@ from scipy import ndimage
 from .bundle import Bundle
 from .contract import Prediction
 from .data.cohort import Cohort, Scans, open_cohort, require_apart
+from .data.grid import preflight, shows_more
 from .data.scans import Scan
-from .data.slices import preflight, shows_more, to_mask, to_slices
+from .data.slices import to_mask, to_slices
 from .files import Location, claimed, output_folder
 from .handover import hand_over
 from .messages import RSAError, progress

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 from .contract import Review
 from .files import output_folder, write_file
-from .messages import RSAError, say
+from .messages import RSAError, say, shortened
 from .paper.tables import Column, Table, markdown_text, over_seeds
-from .plots import shortened, show
+from .plots import show
 
 # %% ../nbs/29_report.ipynb #96628704
 _FILES = ("report.md", "agreement.csv", "gallery.png")

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .data.cohort import Names, Scans, open_cohort, pair, require_pairs
+from .data.grid import has_placeholder_geometry, pixel_size
 from .data.scans import axial_spacing, tumour
-from .data.slices import has_placeholder_geometry, pixel_size
 from .messages import as_columns, as_markdown, progress, say
 from .metrics import Score, Summary, score, slice_scores, summarise
 from .threads import in_threads

@@ -11,8 +11,7 @@ __all__ = ['Share', 'Factor', 'Numbers', 'SomeNumbers', 'SomeShares', 'SomeSizes
            'CottaSettings', 'InversionSettings', 'FsmSettings', 'SlabSettings', 'ContrastSettings',
            'GeneralistSettings', 'PainterSettings', 'VoteSettings', 'OutlineSettings', 'GateSettings',
            'StudentSettings', 'ReviewSettings', 'DoubtSettings', 'ProtocolSettings', 'AblationSettings',
-           'SweepSettings', 'Settings', 'require_known', 'refuse_experiment_settings', 'override', 'default_profile',
-           'load_settings']
+           'SweepSettings', 'Settings', 'require_known', 'refuse_experiment_settings', 'override', 'load_settings']
 
 # %% ../nbs/31_settings.ipynb #434cedb7
 import math
@@ -37,7 +36,6 @@ from pydantic import (
 )
 
 import rsa
-from .device import device
 from .messages import RSAError
 
 # %% ../nbs/31_settings.ipynb #c88f6811
@@ -425,11 +423,6 @@ def override(settings: Settings, changes: Mapping[str, object]) -> Settings:
 
 # %% ../nbs/31_settings.ipynb #ad51fd8c
 SETTINGS_FILE = "settings.ini"
-
-
-def default_profile() -> str:
-    """`gpu` where there is a CUDA card, and otherwise `cpu`, which also suits Apple's GPUs."""
-    return "gpu" if device().type == "cuda" else "cpu"
 
 
 def load_settings(profile: str, /, **changes: object) -> Settings:

@@ -13,13 +13,14 @@ from pathlib import Path
 from .bundle import Bundle, Manifest, finished, write_bundle
 from .contract import Run
 from .data.cohort import Cohort, Names, Scans, labels_within, open_cohort
+from .data.grid import Grid, choose_grid, pixel_size
 from .data.scans import axial
-from .data.slices import Grid, Labelled, choose_grid, pixel_size, slice_cohort
-from .device import device, precision
+from .data.slices import Labelled, slice_cohort
+from .device import default_profile, device, precision
 from .files import Location, output_folder
 from .messages import RSAError, say
 from .methods import DEFAULT_METHOD, PARTS, find_method
-from .settings import GridSettings, default_profile, load_settings, refuse_experiment_settings
+from .settings import GridSettings, load_settings, refuse_experiment_settings
 from .store import Store, call_fingerprint
 from .team import leading
 

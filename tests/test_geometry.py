@@ -10,6 +10,7 @@ import torch
 from rsa import RSAError, Scan
 from rsa.data.augment import Sampler, augment
 from rsa.data.cohort import open_cohort
+from rsa.data.grid import Grid, choose_grid, preflight
 from rsa.data.phantom import patient
 from rsa.data.scans import (
     axial,
@@ -21,7 +22,7 @@ from rsa.data.scans import (
     tumour,
     write_scan,
 )
-from rsa.data.slices import Example, Grid, choose_grid, preflight, to_mask, to_slices
+from rsa.data.slices import Example, to_mask, to_slices
 from rsa.device import generator
 from rsa.settings import load_settings
 

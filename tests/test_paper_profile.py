@@ -5,7 +5,8 @@ import torch
 
 import rsa
 from rsa.controlnet import Translator, train_controlnet, translate
-from rsa.data.slices import Example, choose_grid
+from rsa.data.grid import choose_grid
+from rsa.data.slices import Example
 from rsa.device import generator, place, seeded
 from rsa.diffusion import make_denoiser, train_ddpm
 from rsa.evidential import EvidentialUNet, train_segmenter

@@ -22,7 +22,7 @@ NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_c
 LAYERS = [
     "messages memory timing threads team checkpoint optimisers settings device replay loop files store bundle",
     "data.pictures data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
-    "data.scans data.cohort data.slices data.augment data.phantom data.slabs data.contrast",
+    "data.scans data.cohort data.grid data.slices data.augment data.phantom data.slabs data.contrast",
     "edges unet diffusion controlnet evidential metrics",
     "contract approximation finetune "
     "plus.generalist plus.painter plus.votes plus.outline plus.student plus.review plus.method",
@@ -78,6 +78,11 @@ def test_there_is_one_training_loop():
 
 def test_help_does_not_wait_for_pytorch():
     code = "import sys, rsa.cli; rsa.cli.parser().format_help(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_the_commands_that_run_no_network_do_not_wait_for_pytorch():
+    code = "import sys, rsa; rsa.evaluate, rsa.check, rsa.convert; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 

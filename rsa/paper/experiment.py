@@ -14,8 +14,10 @@ from pathlib import Path
 from torch import Tensor
 
 from ..contract import Mode, Models, Run, segmenter_probabilities
+from ..data.grid import has_placeholder_geometry
 from ..data.slabs import scan_by_scan
-from ..data.slices import Labelled, has_placeholder_geometry
+from ..data.slices import Labelled
+from ..device import default_profile
 from ..files import Location, output_folder
 from ..finetune import NothingAccepted
 from ..messages import RSAError, say
@@ -23,7 +25,7 @@ from ..methods import PARTS, assemble, find_method
 from ..metrics import Summary
 from .record import Record, begin, holds_run
 from .study import Study, counts_note, open_study, phantom_folder, score_cohort
-from ..settings import Settings, default_profile, load_settings, override
+from ..settings import Settings, load_settings, override
 from ..store import Store, call_fingerprint
 
 # %% ../../nbs/paper/52_experiment.ipynb #38454521

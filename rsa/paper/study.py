@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
+from ..data.grid import Grid
 from ..data.phantom import make_phantom
 from ..data.scans import Scan, axial, axial_spacing, tumour
 from ..data.slabs import by_scan
-from ..data.slices import Example, Grid, Labelled, Slice, slice_cohort, to_mask
+from ..data.slices import Example, Labelled, Slice, slice_cohort, to_mask
 from ..data.vs_seg import patient_number
 from ..files import publish, staging
 from ..messages import RSAError, listed, say

@@ -392,6 +392,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                'rsa.diffusion.fold': ('diffusion.html#fold', 'rsa/diffusion.py'),
                                'rsa.diffusion.make_denoiser': ('diffusion.html#make_denoiser', 'rsa/diffusion.py'),
                                'rsa.diffusion.noise_process': ('diffusion.html#noise_process', 'rsa/diffusion.py'),
+                               'rsa.diffusion.scheduler': ('diffusion.html#scheduler', 'rsa/diffusion.py'),
                                'rsa.diffusion.train_ddpm': ('diffusion.html#train_ddpm', 'rsa/diffusion.py'),
                                'rsa.diffusion.unfold': ('diffusion.html#unfold', 'rsa/diffusion.py')},
             'rsa.edges': { 'rsa.edges.canny': ('edges.html#canny', 'rsa/edges.py'),

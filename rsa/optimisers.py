@@ -57,7 +57,7 @@ def make_optimisers(parameters: Sequence[Tensor], settings: StepSettings, rate: 
     adam = kind(others, rate, fused=True, capturable=rate.is_cuda)
     return [adam, Muon(kernels, rate)] if kernels else [adam]
 
-
+# %% ../nbs/37_optimisers.ipynb #75ad5f4b
 def learning_rate(step: int, steps: int, settings: StepSettings) -> float:
     """Constant, or a warm-up over the first twentieth of the steps and then half a cosine."""
     if settings.schedule == "constant":

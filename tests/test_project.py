@@ -86,6 +86,11 @@ def test_the_commands_that_run_no_network_do_not_wait_for_pytorch():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
+def test_segment_does_not_wait_for_diffusers():
+    code = "import sys, rsa; rsa.segment; sys.exit('diffusers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
 def test_help_names_every_method_and_notebook(capsys):
     for command in ("adapt", "reproduce"):
         with pytest.raises(SystemExit):

@@ -12,7 +12,6 @@ from functools import partial
 import cv2
 import numpy as np
 import torch
-from diffusers.schedulers.scheduling_ddim import DDIMScheduler
 from torch import Tensor, nn
 
 from ..checkpoint import Tensors
@@ -21,7 +20,7 @@ from ..data.contrast import randomise_contrast
 from ..data.slabs import Slabs, neighbours, unstack
 from ..data.slices import Slice
 from ..device import autocast, device, generator, in_batches, seeded
-from ..diffusion import ddim, draw_noise, fit_denoiser
+from ..diffusion import ddim, draw_noise, fit_denoiser, scheduler
 from .generalist import FoldedUNet
 from ..settings import ContrastSettings, PainterSettings, Settings, SlabSettings, SourceAugmentSettings
 from ..threads import in_threads
@@ -53,13 +52,7 @@ class Painter(nn.Module):
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         self.unet = FoldedUNet(5, 1, widths)
-        self.process = DDIMScheduler(
-            TIMESTEPS,
-            beta_schedule="squaredcos_cap_v2",
-            rescale_betas_zero_snr=True,
-            prediction_type="sample",
-            timestep_spacing="trailing",
-        )
+        self.process = scheduler(TIMESTEPS, "cosine", "image")
         self.register_buffer("signal", self.process.alphas_cumprod.sqrt(), persistent=False)
 
     def forward(self, noisy: Tensor, t: Tensor, edges: Tensor) -> Tensor:
@@ -92,7 +85,8 @@ def train_painter(
         return edges.view_as(images).float(), 2 * images[:, 1:2] - 1, y, *draw_noise(y, TIMESTEPS, settings, random)
 
     def loss(edges: Tensor, clean: Tensor, y: Tensor, t: Tensor, noise: Tensor) -> Tensor:
-        error = model(model.process.add_noise(clean, noise, t), t, edges) - clean
+        noisy = model.process.add_noise(clean, noise, t)  # type: ignore[arg-type]
+        error = model(noisy, t, edges) - clean
         return ((1 + (settings.tumour_weight - 1) * y) * error**2).mean()
 
     return fit_denoiser(model, batch, loss, len(slices), settings, seed, "painter")

@@ -6,8 +6,12 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
     grid:
+      sidebar-width: 210px
       body-width: 1000px
+      margin-width: 150px
+      gutter-width: 1em
 
 website:
   navbar:

@@ -106,13 +106,13 @@ class NothingAccepted(RSAError):
     def __init__(self, r: Tensor, t_r: float) -> None:
         if r.min() < 1:
             enough = min(1, math.ceil(100 * float(r[r < 1].median()) + 1e-3) / 100)
-            advice = f"the lowest R was {r.min():.2f}. Allow more with --set select_t_r={enough:g}, or try more"
+            advice = f"the lowest R was {r.min():.2f}. Allow more with --set select_t_r={enough:g}"
         else:
             advice = "no edge map gave a tumour in the same place each time. Train for longer (controlnet_steps), "
-            advice += "check that the scans show what the source did, or try more"
+            advice += "check that the scans show what the source did"
         super().__init__(
             f"none of the {len(r)} target slices passed the consistency test (R <= {t_r:g}), so no model was written: "
-            f"{advice} edge maps (target_edges_n, target_edges_lowest, target_edges_highest)"
+            f"{advice}, or try more edge maps (target_edges_n, target_edges_lowest, target_edges_highest)"
         )
 
 # %% ../nbs/07_finetune.ipynb #2a07bf10

@@ -78,7 +78,9 @@ def _step(
     if not alike:
         return measure, update
     measure = replayed(measure)
-    return partial(_together, model, measure, label) if launched_as().size > 1 else measure, replayed(update)
+    if launched_as().size > 1:
+        measure = partial(_together, model, measure, label)
+    return measure, replayed(update)
 
 # %% ../nbs/33_loop.ipynb #19a0e85d
 def fit(

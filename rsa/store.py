@@ -73,7 +73,9 @@ def _reached(module: str, name: str) -> dict[tuple[str, str], list[ast.stmt]]:
             for node in chain.from_iterable(map(ast.walk, found[module, name])):
                 if isinstance(node, ast.Name):
                     waiting.append((module, node.id))
-                elif isinstance(node, ast.ImportFrom) and node.module and (node.level or node.module[:4] == "rsa."):
+                elif (
+                    isinstance(node, ast.ImportFrom) and node.module and (node.level or node.module.startswith("rsa."))
+                ):
                     home = ".".join([*module.split(".")[: -node.level], node.module])
                     waiting += [(home, alias.name) for alias in node.names]
     return found

@@ -23,7 +23,7 @@ website:
     contents:
       - index.ipynb
       - section: The method
-        contents: 0*.ipynb
+        contents: "[01]*.ipynb"
       - section: RSA+
         contents: plus/*.ipynb
       - section: How to
@@ -39,13 +39,13 @@ website:
         contents: experiments/*.ipynb
       - section: Data
         contents: data/*.ipynb
-      - section: The clinic
-        contents: clinic/*.ipynb
-      - section: The verbs
-        contents: 2*.ipynb
+      - section: DICOM
+        contents: data/dicom/*.ipynb
+      - section: Reports
+        contents: report/*.ipynb
+      - section: The commands
+        contents: verbs/*.ipynb
       - section: Foundations
-        contents: 3*.ipynb
-      - section: Speed
-        contents: speed/*.ipynb
+        contents: core/*.ipynb
 
 metadata-files: [nbdev.yml]

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rsa.adaptation import adapt
-    from rsa.benchmarking import benchmark
-    from rsa.bundle import Bundle
-    from rsa.checking import check
-    from rsa.conversion import convert
-    from rsa.fetching import fetch
+    from rsa.verbs.adapt import adapt
+    from rsa.verbs.benchmark import benchmark
+    from rsa.core.bundle import Bundle
+    from rsa.verbs.check import check
+    from rsa.verbs.convert import convert
+    from rsa.verbs.fetch import fetch
     from rsa.data.cohort import open_cohort
     from rsa.data.phantom import make_phantom
     from rsa.data.pictures import show
     from rsa.data.scans import Scan
-    from rsa.messages import RSAError
-    from rsa.prediction import segment
-    from rsa.scoring import evaluate
-    from rsa.training import train
-    from rsa.reproduction import reproduce
+    from rsa.core.messages import RSAError
+    from rsa.verbs.segment import segment
+    from rsa.verbs.evaluate import evaluate
+    from rsa.verbs.train import train
+    from rsa.verbs.reproduce import reproduce
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,21 +41,21 @@ __all__ = [
 
 # Each name is imported on first use, so that `import rsa` and `rsa --help` do not wait for PyTorch.
 _HOMES = {
-    "Bundle": "bundle",
-    "RSAError": "messages",
+    "Bundle": "core.bundle",
+    "RSAError": "core.messages",
     "Scan": "data.scans",
-    "adapt": "adaptation",
-    "benchmark": "benchmarking",
-    "check": "checking",
-    "convert": "conversion",
-    "evaluate": "scoring",
-    "fetch": "fetching",
+    "adapt": "verbs.adapt",
+    "benchmark": "verbs.benchmark",
+    "check": "verbs.check",
+    "convert": "verbs.convert",
+    "evaluate": "verbs.evaluate",
+    "fetch": "verbs.fetch",
     "make_phantom": "data.phantom",
     "open_cohort": "data.cohort",
-    "reproduce": "reproduction",
-    "segment": "prediction",
+    "reproduce": "verbs.reproduce",
+    "segment": "verbs.segment",
     "show": "data.pictures",
-    "train": "training",
+    "train": "verbs.train",
 }
 
 

@@ -2,6 +2,6 @@
 
 import sys
 
-from rsa.cli import main
+from rsa.verbs.cli import main
 
 sys.exit(main())

@@ -16,16 +16,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import Tensors
 from .contract import Models, Run
 from .controlnet import Translator, translate
+from .core.checkpoint import Tensors
+from .core.cuda_graph import compiled, repays_compiling
+from .core.device import generator, in_batches
+from .core.distributed import shared_out
+from .core.settings import SamplerSettings, SelectSettings, Settings, TargetEdgeSettings
 from .data.slices import Slice
-from .device import generator, in_batches
 from .edges import target_edges, target_thresholds
 from .evidential import predict
-from .replay import compiled, repays_compiling
-from .settings import SamplerSettings, SelectSettings, Settings, TargetEdgeSettings
-from .team import shared_out
 
 # %% ../nbs/06_approximation.ipynb #aab9df82
 def generate(

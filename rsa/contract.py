@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import Extra, Tensors, from_under, under
+from .core.checkpoint import Extra, Tensors, from_under, under
+from .core.device import generator, weights
+from .core.settings import Settings
+from .core.store import Store
 from .data.slices import Slice
-from .device import generator, weights
 from .evidential import predict
-from .settings import Settings
-from .store import Store
 
 # %% ../nbs/09_contract.ipynb #2b87886b
 Models = Mapping[str, Any]  # a bundle's parts by name, loaded and on the device

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import Tensors
+from .core.checkpoint import Tensors
+from .core.device import autocast, device, layout, seeded
+from .core.settings import ControlNetSettings, DenoiserSettings, SourceAugmentSettings, SourceEdgeSettings
 from .data.augment import Sampler
 from .data.slices import Example
-from .device import autocast, device, layout, seeded
 from .diffusion import ddim, diffusion_loss, draw_noise, fit_denoiser, fold, make_denoiser, noise_process, unfold
 from .edges import source_edges
-from .settings import ControlNetSettings, DenoiserSettings, SourceAugmentSettings, SourceEdgeSettings
 from .unet import UNet
 
 # %% ../nbs/04_controlnet.ipynb #1adc5a80

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .checkpoint import Tensors
+from .core.checkpoint import Tensors
+from .core.device import layout, seeded, weights
+from .core.loop import fit
+from .core.settings import DenoiserSettings, DiffusionTrainingSettings, SourceAugmentSettings
 from .data.augment import Sampler
 from .data.slices import Example
-from .device import layout, seeded, weights
-from .loop import fit
-from .settings import DenoiserSettings, DiffusionTrainingSettings, SourceAugmentSettings
 from .unet import pad_to_multiple, trim
 
 if TYPE_CHECKING:  # diffusers takes seconds to import, and `rsa segment` needs none of it
@@ -107,7 +107,7 @@ def fit_denoiser(
 ) -> Tensors:
     """Train any of our diffusion models on batches drawn from this many examples, and return its weights."""
     steps = settings.total_steps(examples)
-    fit(model, batch, loss, settings, steps=steps, seed=seed, label=label, alike=True, passes=settings.passes)
+    fit(model, batch, loss, settings, steps=steps, seed=seed, label=label, static_graph=True, passes=settings.passes)
     return weights(model)
 
 # %% ../nbs/03_diffusion.ipynb #805b302b

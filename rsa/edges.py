@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .settings import SourceEdgeSettings, TargetEdgeSettings
+from .core.settings import SourceEdgeSettings, TargetEdgeSettings
 
 # %% ../nbs/01_edges.ipynb #108a6c70
 def canny(image: Tensor, threshold: float, weak: float, blur: float) -> NDArray[np.bool_]:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .checkpoint import Tensors
+from .core.checkpoint import Tensors
+from .core.device import autocast, device, in_batches, seeded, weights
+from .core.loop import fit
+from .core.settings import LossSettings, SegmenterSettings, SourceAugmentSettings, TrainingSettings
 from .data.augment import Sampler, jitter
 from .data.slices import Example
-from .device import autocast, device, in_batches, seeded, weights
-from .loop import fit
-from .settings import LossSettings, SegmenterSettings, SourceAugmentSettings, TrainingSettings
 from .unet import UNet
 
 # %% ../nbs/05_evidential.ipynb #421af501
@@ -109,7 +109,7 @@ def fit_segmenter(
 ) -> Tensors:
     """Train `model` on batches of images and labels, drawn from this many examples, and return its weights."""
     how, steps = partial(evidential_loss, model, loss), settings.total_steps(examples)
-    fit(model, lambda _, random: batch(random), how, settings, steps=steps, seed=seed, label=label, alike=True)
+    fit(model, lambda _, random: batch(random), how, settings, steps=steps, seed=seed, label=label, static_graph=True)
     return weights(model)
 
 # %% ../nbs/05_evidential.ipynb #8cf8c53c

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .device import layout
+from .core.device import layout
 
 # %% ../nbs/02_unet.ipynb #1f0423fb
 def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:

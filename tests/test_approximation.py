@@ -5,11 +5,11 @@ import torch
 
 from rsa.approximation import choose, inconsistency, refine
 from rsa.contract import Run, unpack
+from rsa.core.device import generator, place, seeded
+from rsa.core.settings import SelectSettings, load_settings
 from rsa.data.slices import Example, Slice
-from rsa.device import generator, place, seeded
 from rsa.evidential import EvidentialUNet, predict
 from rsa.finetune import NothingAccepted, finetune_by_batch, finetune_centralized
-from rsa.settings import SelectSettings, load_settings
 
 
 def strips(*rows):

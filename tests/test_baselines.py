@@ -11,17 +11,17 @@ from torch.nn import functional as F
 
 import rsa
 from rsa.baselines import fsm
-from rsa.baselines.cotta import Cotta, averaged_logits, teach
+from rsa.baselines.cotta import Cotta, averaged_logits, teacher_logits
 from rsa.baselines.eata import Eata, filters, measure_fisher
 from rsa.baselines.sar import Sar
-from rsa.baselines.statistics import norms, restandardise, stack
+from rsa.baselines.statistics import as_batch, norms, restandardise
 from rsa.baselines.tent import Tent, entropy, norm_parameters
 from rsa.contract import Run, arrivals
+from rsa.core.device import device, generator
+from rsa.core.settings import override
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import to_slices
-from rsa.device import device, generator
 from rsa.methods import METHODS, load_grid, load_models
-from rsa.settings import override
 
 BASELINES = [name for name in METHODS if name not in ("source-only", "rsa", "source-only-plus", "rsa-plus")]
 LEARNERS = [name for name in BASELINES if name not in ("bn", "fsm")]
@@ -45,7 +45,7 @@ def target(study, equipped):
 
 @pytest.fixture
 def images(target):
-    return stack(target, range(4, 8)).to(device())
+    return as_batch(target, range(4, 8)).to(device())
 
 
 @pytest.fixture
@@ -107,7 +107,9 @@ def test_a_missing_part_or_mode_is_refused(study, bundle, tmp_path, refusal, no_
 def test_the_statistics_are_those_that_pytorch_estimates(models, target):
     ours, theirs = deepcopy(models["segmenter"]), deepcopy(models["segmenter"])
     restandardise(ours, target, 4, seed=0)
-    torch.optim.swa_utils.update_bn([stack(target, batch) for batch in arrivals(len(target), 4, 0)], theirs, device())
+    torch.optim.swa_utils.update_bn(
+        [as_batch(target, batch) for batch in arrivals(len(target), 4, 0)], theirs, device()
+    )
     for one, other in zip(norms(ours).values(), norms(theirs).values(), strict=True):
         torch.testing.assert_close([one.running_mean, one.running_var], [other.running_mean, other.running_var])
 
@@ -163,7 +165,7 @@ def test_the_fisher_term_is_the_squared_gradient_and_holds_the_model_back(models
     source, two = models["segmenter"], settings(fisher_images=8, fisher_batch_size=4).fisher
     squares = []
     for batch in arrivals(len(target), 4, 0)[:2]:
-        gamma = (model := deepcopy(source).train())(stack(target, batch).to(device())).gamma
+        gamma = (model := deepcopy(source).train())(as_batch(target, batch).to(device())).gamma
         F.binary_cross_entropy(gamma, gamma.detach().round()).backward()
         squares.append(flat(each.grad for each in norm_parameters(model).values()).cpu() ** 2)
     assert torch.allclose(measure_fisher(source, target, two, 0)["importance"], sum(squares) / 2, rtol=1e-2, atol=1e-12)
@@ -218,7 +220,7 @@ def test_cotta_undoes_its_views_and_averages_only_where_the_anchor_is_unsure(mod
     echo = averaged_logits(lambda x: type("Output", (), {"logit": x}), ramp, (0.75, 1, 1.5))
     assert torch.allclose(echo, ramp, atol=0.01)
     model = deepcopy(models["segmenter"]).train()
-    taught, unsure = teach(model, model, images, settings().cotta)
+    taught, unsure = teacher_logits(model, model, images, settings().cotta)
     plain = model(images)
     assert torch.equal(unsure, torch.maximum(plain.gamma, 1 - plain.gamma) < 0.95) and 0 < unsure.sum() < unsure.numel()
     assert torch.allclose(taught[~unsure], plain.logit[~unsure], atol=1e-4)
@@ -241,7 +243,7 @@ def test_cottas_teacher_follows_and_its_student_is_restored_by_chance(models, se
 def test_inversion_nears_the_stored_statistics_one_image_at_a_time(models, settings, target):
     source, how = models["segmenter"], settings(inversion_steps=10).inversion
     together, alone = (fsm.invert(source, some, how)["images"].float() for some in (target[:3], target[:1]))
-    real = stack(target, range(3)).to(device())
+    real = as_batch(target, range(3)).to(device())
     style = [fsm.inversion_loss(source, x, source.encode(real, how.levels), 0) for x in (real, together.to(device()))]
     assert (style[1] < 0.9 * style[0]).all() and (together[0] - alone[0]).abs().mean() < 1e-3
 

@@ -16,12 +16,12 @@ import SimpleITK as sitk
 from pydicom.uid import EnhancedMRImageStorage, ImplicitVRLittleEndian
 
 import rsa
-from rsa import cli
 from rsa.data.cohort import open_cohort
-from rsa.data.contours import fill
+from rsa.data.dicom.contours import fill
 from rsa.data.scanner import _item, write_series, write_structures
 from rsa.data.scans import axial, read_scan, same, tumour
 from rsa.data.vs_seg import tumour_name
+from rsa.verbs import cli
 
 OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.2, -0.15, 0.1) * [0.5, 0.8, 2], [10, -20, 30])
 SAGITTAL = nib.affines.from_matvec(np.array([[0, 0, 2], [-0.5, 0, 0], [0, -0.8, 0]]), [1, 2, 3])

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from rsa.device import generator
+from rsa.core.device import generator
+from rsa.core.settings import load_settings
 from rsa.edges import canny, source_edges, target_edges
-from rsa.settings import load_settings
 
 PAPER = load_settings("paper")
 

@@ -12,12 +12,12 @@ import rsa
 from rsa.data.cohort import open_cohort
 from rsa.data.scanner import write_series, write_structures
 from rsa.data.vs_seg import cohorts_of, patient_number
-from rsa.fetching import idc_client, select
+from rsa.verbs.fetch import idc_client, wanted_series
 
 
 def test_the_index_gives_the_official_split_and_only_what_is_needed():
     index = idc_client().index
-    wanted = select(index)
+    wanted = wanted_series(index)
     rows = index[index.SeriesInstanceUID.isin([each.uid for each in wanted])]
     assert Counter(rows.Modality) == {"MR": 484, "RTSTRUCT": 484} and rows.PatientID.nunique() == 242
     scans = rows[rows.Modality == "MR"]
@@ -60,7 +60,7 @@ class StandIn:
 
 def test_fetch_states_its_terms_resumes_and_makes_a_study(tmp_path, monkeypatch, refusal, capsys):
     client = StandIn(tmp_path / "bucket")
-    monkeypatch.setattr("rsa.fetching.idc_client", lambda: client)
+    monkeypatch.setattr("rsa.verbs.fetch.idc_client", lambda: client)
     client.failing = {"1.182.2"}
     assert "1 series did not arrive whole" in refusal("fetch", "vs-seg", "--out", tmp_path / "study")
     client.failing = set()

@@ -8,6 +8,8 @@ import SimpleITK as sitk
 import torch
 
 from rsa import RSAError, Scan
+from rsa.core.device import generator
+from rsa.core.settings import load_settings
 from rsa.data.augment import Sampler, augment
 from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid, choose_grid, preflight
@@ -23,8 +25,6 @@ from rsa.data.scans import (
     write_scan,
 )
 from rsa.data.slices import Example, to_mask, to_slices
-from rsa.device import generator
-from rsa.settings import load_settings
 
 GRID = Grid(pixel_mm=1.4, resize=0, window=(48, 80), field_mm=(67.2, 112))
 

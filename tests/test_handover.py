@@ -15,13 +15,13 @@ import torch
 
 import rsa
 from rsa.contract import Prediction
+from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
-from rsa.data.measure import Measures, measure
 from rsa.data.phantom import patient
 from rsa.data.scans import axial, from_nifti, write_scan
-from rsa.findings import assess
 from rsa.methods import METHODS
-from rsa.settings import load_settings
+from rsa.report.doubts import assess
+from rsa.report.measurements import Measures, measure
 
 TURNS = [np.column_stack(each) for each in product(permutations(range(3)), product((1, -1), repeat=3))]
 

@@ -10,10 +10,10 @@ import pytest
 from matplotlib.image import imread
 
 import rsa
-from rsa import cli
+from rsa.core.settings import load_settings
 from rsa.data.cohort import labels_within, open_cohort
 from rsa.data.scans import tumour
-from rsa.settings import load_settings
+from rsa.verbs import cli
 
 CLASSES = np.repeat(np.arange(5, dtype=np.uint8), [226, 2, 4, 8, 16]).reshape(16, 16, 1).repeat(2, axis=2)
 
@@ -207,7 +207,7 @@ def test_settings_as_people_save_them_are_the_same_settings(tmp_path, monkeypatc
     expected, text = load_settings("cpu"), (Path(rsa.__file__).parents[1] / "settings.ini").read_text()
     text = text.replace("grid_pixel_mm = 1.4", "Grid_Pixel_mm=1.4  # mine, 50% ; é").replace("[cpu]", "[cpu] ; ours")
     (tmp_path / "settings.ini").write_text(text, "utf-8-sig", newline="\r\n")
-    monkeypatch.setattr("rsa.settings.SETTINGS_FILE", str(tmp_path / "settings.ini"))
+    monkeypatch.setattr("rsa.core.settings.SETTINGS_FILE", str(tmp_path / "settings.ini"))
     assert load_settings("cpu") == expected
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from rsa import RSAError
-from rsa.device import generator, place, seeded
-from rsa.loop import fit
-from rsa.optimisers import Muon
-from rsa.settings import StepSettings, load_settings
+from rsa.core.device import generator, place, seeded
+from rsa.core.loop import fit
+from rsa.core.optimisers import Muon
+from rsa.core.settings import StepSettings, load_settings
 
 
 def test_muon_agrees_with_pytorchs_on_a_matrix():

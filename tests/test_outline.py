@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy import ndimage
 
+from rsa.core.settings import load_settings
 from rsa.data.phantom import VOXEL_MM, patient
 from rsa.data.scans import axial, tumour
 from rsa.metrics import dice
 from rsa.plus.outline import flow, outline
-from rsa.settings import load_settings
 
 RULE = load_settings("cpu").outline
 

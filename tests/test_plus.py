@@ -9,21 +9,21 @@ from torch.nn import functional as F
 
 import rsa
 from rsa.contract import Run, arrivals
+from rsa.core.device import generator
+from rsa.core.settings import load_settings
+from rsa.core.store import Store
 from rsa.data import contrast
 from rsa.data.cohort import open_cohort
 from rsa.data.phantom import patient
 from rsa.data.scans import tumour
-from rsa.data.slabs import Slabs, by_scan, neighbours, unstack
 from rsa.data.slices import Slice, to_slices
-from rsa.device import generator
 from rsa.methods import load_grid, load_models
-from rsa.plus.generalist import consult
+from rsa.plus.generalist import predict_mirrored
 from rsa.plus.method import adapt_plus
 from rsa.plus.painter import brushwork, paint, ranked_edges
+from rsa.plus.slabs import Slabs, by_scan, neighbours, split_slabs
 from rsa.plus.student import admit
 from rsa.plus.votes import Votes, agreement
-from rsa.settings import load_settings
-from rsa.store import Store
 
 CPU = load_settings("cpu")
 
@@ -61,7 +61,7 @@ def test_a_slabs_masks_follow_its_images():
     slices = stack("a", range(3), 3)
     slab = Slabs(slices, [each.image == 2 for each in slices], 3)[1]
     for alone, levels in ((0, [0, 1, 2]), (1, [1, 1, 1])):
-        images, masks = unstack(slab.image[None], alone, generator())
+        images, masks = split_slabs(slab.image[None], alone, generator())
         assert images[0, :, 0, 0].tolist() == levels and torch.equal(masks > 0, images == 2)
 
 
@@ -117,16 +117,18 @@ def test_generations_do_not_depend_on_the_batch(models, scans, plus_bundle, monk
     monkeypatch.setenv("RSA_PRECISION", "fp32")
     how = brushwork(plus_bundle.manifest.settings)
     whole = paint(models["painter"], scans[0], *how, 0)
-    monkeypatch.setattr("rsa.device._BATCH_PIXELS", dict.fromkeys(["cpu", "cuda", "mps"], 1))
+    monkeypatch.setattr("rsa.core.device._BATCH_PIXELS", dict.fromkeys(["cpu", "cuda", "mps"], 1))
     assert torch.allclose(paint(models["painter"], scans[0], *how, 0), whole, atol=1e-3)
     assert not torch.allclose(paint(models["painter"], scans[0], *how, 1), whole, atol=1e-3)
 
 
 def test_the_generalist_reads_the_neighbours_and_treats_left_and_right_alike(models, scans):
-    plain = consult(models["generalist"], scans[0], 3)[0]
-    mirrored = consult(models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]], 3)[0]
+    plain = predict_mirrored(models["generalist"], scans[0], 3)[0]
+    mirrored = predict_mirrored(
+        models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]], 3
+    )[0]
     assert torch.allclose(mirrored.flip(-1), plain, atol=1e-5)
-    assert (consult(models["generalist"], scans[0], 0)[0] - plain).abs().max() > 0.02
+    assert (predict_mirrored(models["generalist"], scans[0], 0)[0] - plain).abs().max() > 0.02
 
 
 def test_in_batch_mode_no_prediction_owes_anything_to_a_later_scan(models, scans, plus_bundle, tmp_path):

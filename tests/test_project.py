@@ -13,28 +13,26 @@ from pathlib import Path
 import pytest
 
 import rsa
-from rsa import cli, reproduction
+from rsa.core.settings import NAMES, load_settings
 from rsa.methods import METHODS
-from rsa.settings import NAMES, load_settings
+from rsa.verbs import cli, reproduce
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
-LAYERS = [
-    "messages memory timing threads team checkpoint optimisers settings device replay loop files store bundle",
-    "data.pictures data.layouts data.dicom data.contours data.archive data.vs_seg data.scanner data.measure data.seg "
-    "data.scans data.cohort data.grid data.slices data.augment data.phantom data.slabs data.contrast",
-    "edges unet diffusion controlnet evidential metrics",
-    "contract approximation finetune "
-    "plus.generalist plus.painter plus.votes plus.outline plus.student plus.review plus.method",
-    "baselines.statistics baselines.tent baselines.eata baselines.sar baselines.cotta baselines.fsm",
-    "methods training adaptation prediction scoring plots paper.tables report "
-    "conversion fetching checking findings page handover",
-    "paper.study paper.record paper.experiment paper.published",
-    "paper.comparison paper.ablation paper.sweep paper.parts paper.claims paper.figures reproduction lessons "
-    "benchmarking",
-    "cli",
-]
-LEVEL = {f"rsa.{name}": level for level, names in enumerate(LAYERS) for name in names.split()}
+
+
+def layers():
+    """The rows of the table of layers in docs/development.md, from the bottom up, as (name, modules)."""
+    section = (ROOT / "docs/development.md").read_text().partition("## Layers")[2]
+    rows = re.findall(r"^\| (\w+) \| (`.*?) \|", section, re.MULTILINE)
+    return [(name, re.findall(r"`(\w+)/?`", modules)) for name, modules in reversed(rows)]
+
+
+LEVELS = {module: level for level, (_, modules) in enumerate(layers()) for module in modules}
+
+
+def level(module):
+    return LEVELS[module.split(".")[1]] if module.startswith("rsa.") else 0
 
 
 def exported(root):
@@ -60,24 +58,37 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
 
 
 def test_imports_point_down():
-    assert set(LEVEL) == set(exported(ROOT)), "give each module a layer"
+    assert set(LEVELS) == {name.split(".")[1] for name in exported(ROOT)}, "give each module a layer"
     for name, text in exported(ROOT).items():
-        assert not [used for used in imported(name, text) if LEVEL.get(used, 0) > LEVEL[name]], name
+        assert not [used for used in imported(name, text) if level(used) > level(name)], name
 
 
 def test_models_and_methods_have_no_way_to_a_file():
     for name, text in exported(ROOT).items():
-        if LEVEL[name] in (2, 3, 4):
-            ways = {"pathlib", "rsa.files", "rsa.bundle", "rsa.data.cohort", "rsa.data.scans"}
+        if layers()[level(name)][0] in ("Models", "Methods") and name != "rsa.methods":
+            ways = {"pathlib", "rsa.core.files", "rsa.core.bundle", "rsa.data.cohort", "rsa.data.scans"}
             assert not imported(name, text) & ways, name
 
 
+def test_the_commands_for_the_clinic_do_not_import_the_experiments():
+    verbs = "rsa.train, rsa.adapt, rsa.segment, rsa.evaluate, rsa.check, rsa.convert"
+    code = f"import sys, rsa; {verbs}; sys.exit('rsa.paper' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_a_notebook_lies_in_the_folder_of_its_module():
+    for path in NOTEBOOKS:
+        if module := re.search(r"default_exp ([\w.]+)", path.read_text()):
+            place = path.relative_to(ROOT / "nbs")
+            assert module[1].split(".") == [*place.parent.parts, place.stem.partition("_")[2]]
+
+
 def test_there_is_one_training_loop():
-    assert [name for name, text in exported(ROOT).items() if ".backward(" in text] == ["rsa.loop"]
+    assert [name for name, text in exported(ROOT).items() if ".backward(" in text] == ["rsa.core.loop"]
 
 
 def test_help_does_not_wait_for_pytorch():
-    code = "import sys, rsa.cli; rsa.cli.parser().format_help(); sys.exit('torch' in sys.modules)"
+    code = "import sys, rsa.verbs.cli; rsa.verbs.cli.parser().format_help(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
@@ -96,7 +107,7 @@ def test_help_names_every_method_and_notebook(capsys):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
     text = "".join(capsys.readouterr().out.split())
-    assert all(name in text for name in {*METHODS, *reproduction.NOTEBOOKS} - {"table2", "table3"})
+    assert all(name in text for name in {*METHODS, *reproduce.NOTEBOOKS} - {"table2", "table3"})
 
 
 def test_every_profile_loads_and_paper_lists_every_setting():
@@ -131,7 +142,7 @@ def test_every_link_leads_somewhere(path):
 
 
 def test_every_setting_is_used():
-    code = "".join(text for name, text in exported(ROOT).items() if name != "rsa.settings")
+    code = "".join(text for name, text in exported(ROOT).items() if name != "rsa.core.settings")
     used = set(re.findall(r'[."](\w+?)_?\b', code)) | {"epochs"}  # `total_steps` reads the epochs
     assert not [name for name, (group, field) in NAMES.items() if not {group, field} <= used and "_values" not in field]
 

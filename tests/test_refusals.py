@@ -158,7 +158,7 @@ def test_a_failed_write_keeps_the_old_bundle(study, bundle, adapted, tmp_path, r
         raise OSError(28, "No space left on device")
 
     before = contents(out := shutil.copytree(adapted.folder, tmp_path / "out"))
-    monkeypatch.setattr("rsa.bundle.publish", full_disk)
+    monkeypatch.setattr("rsa.core.bundle.publish", full_disk)
     assert "No space left" in refusal(
         "adapt", bundle.folder, study / "target", "--out", out, "--seed", 1, "--overwrite"
     )

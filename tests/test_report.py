@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import rsa
-from rsa import cli
+from rsa.core.device import weights
+from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
-from rsa.device import weights
 from rsa.paper.parts import _ranking
 from rsa.plus.review import warn
-from rsa.report import report_folder
-from rsa.settings import load_settings
+from rsa.report.adaptation import report_folder
+from rsa.verbs import cli
 
 SOUND = {"admitted": True, "tumour_slices": 10, "voters": 0.6, "student": 0.9, "mask_share": 0.01}
 

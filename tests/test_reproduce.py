@@ -12,12 +12,12 @@ import pytest
 from papermill import inspect_notebook
 
 import rsa
-from rsa import cli
 from rsa.methods import METHODS
 from rsa.paper.ablation import ablate
 from rsa.paper.comparison import compare
 from rsa.paper.experiment import open_experiment
-from rsa.reproduction import NOTEBOOKS, run_notebook
+from rsa.verbs import cli
+from rsa.verbs.reproduce import NOTEBOOKS, run_notebook
 
 EXPERIMENTS = Path(__file__).parents[1] / "nbs" / "experiments"
 
@@ -89,7 +89,7 @@ def test_a_second_run_trains_and_generates_nothing(results, no_training, monkeyp
 
 def test_a_changed_setting_or_seed_redoes_only_what_depends_on_it(results, monkeypatch):
     trained = []
-    monkeypatch.setattr("rsa.loop.progress", lambda steps, label: trained.append(label) or steps)
+    monkeypatch.setattr("rsa.core.loop.progress", lambda steps, label: trained.append(label) or steps)
     compare(open_experiment(None, results.with_name("changed"), "smoke", tent_balanced_learning_rate=0.5))
     assert set(trained) <= {"tent_balanced", "tent_balanced_batch"} and "tent_balanced" in trained
     trained.clear()

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import rsa
-from rsa import checkpoint
-from rsa.checkpoint import checkpoints_in, load_tensors
-from rsa.files import claimed
-from rsa.loop import fit
-from rsa.settings import load_settings
+from rsa.core import checkpoint
+from rsa.core.checkpoint import checkpoints_in, load_tensors
+from rsa.core.files import claimed
+from rsa.core.loop import fit
+from rsa.core.settings import load_settings
 
 BRIEF = {"profile": "smoke", "segmenter_steps": 12, "generalist_steps": 12, "painter_steps": 12}
 

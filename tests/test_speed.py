@@ -10,18 +10,19 @@ import torch
 from safetensors.torch import load_file
 
 import rsa
-from rsa import cli, memory
-from rsa.benchmarking import differences
-from rsa.checkpoint import save_tensors
 from rsa.controlnet import Translator, train_controlnet
+from rsa.core import memory
+from rsa.core.checkpoint import save_tensors
+from rsa.core.cuda_graph import repays_compiling
+from rsa.core.device import device, generator
+from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import Example, to_slices
-from rsa.device import device, generator
 from rsa.diffusion import train_ddpm
 from rsa.evidential import EvidentialUNet, train_segmenter
 from rsa.methods import load_grid, load_models
-from rsa.replay import repays_compiling
-from rsa.settings import load_settings
+from rsa.verbs import cli
+from rsa.verbs.benchmark import differences
 
 IMAGES = torch.rand(6, 1, 16, 16, generator=generator(0))
 EXAMPLES = [Example(image, image > 0.7) for image in IMAGES]
@@ -74,7 +75,7 @@ def test_compiled_steps_train_and_translate_what_plain_ones_do(study, bundle, tm
 
 
 def test_on_a_gpu_only_long_jobs_are_compiled(monkeypatch):
-    monkeypatch.setattr("rsa.replay.device", lambda: torch.device("cuda"))
+    monkeypatch.setattr("rsa.core.cuda_graph.device", lambda: torch.device("cuda"))
     paper, gpu = load_settings("paper"), load_settings("gpu")
     with torch.device("meta"):
         large, small = (Translator(each.denoiser, each.controlnet.edge_widths) for each in (paper, gpu))
@@ -85,7 +86,7 @@ def test_on_a_gpu_only_long_jobs_are_compiled(monkeypatch):
 @pytest.fixture
 def small_memory(monkeypatch):
     """Have the segmenter run out of memory on more images than some number."""
-    monkeypatch.setattr("rsa.device._BATCH_PIXELS", {device().type: 2**21})
+    monkeypatch.setattr("rsa.core.device._BATCH_PIXELS", {device().type: 2**21})
     real = EvidentialUNet.forward
 
     def limit(images):
@@ -154,5 +155,5 @@ def test_mapped_tensors_are_the_saved_ones_and_their_pages_are_handed_back(tmp_p
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="pages are handed back only on Linux")
 def test_handing_pages_back_at_any_moment_changes_no_result(study, plus_bundle, plus_adapted, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_WORTH_SWEEPING", 0)
-    monkeypatch.setattr("rsa.store.map_tensors", lambda path: memory.sweep(heap=False) or memory.map_tensors(path))
+    monkeypatch.setattr("rsa.core.store.map_tensors", lambda path: memory.sweep(heap=False) or memory.map_tensors(path))
     assert rsa.adapt(plus_bundle, study / "target", tmp_path / "adapted").manifest == plus_adapted.manifest

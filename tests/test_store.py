@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import rsa
-from rsa import store
+from rsa.core import store
+from rsa.core.device import generator, weights
+from rsa.core.settings import load_settings
+from rsa.core.store import Store, call_fingerprint, fingerprint
 from rsa.data.slices import image_slices
-from rsa.device import generator, weights
 from rsa.evidential import EvidentialUNet
-from rsa.settings import load_settings
-from rsa.store import Store, call_fingerprint, fingerprint
 
 VOXELS = torch.rand(2, 8, 8, generator=generator(0)).numpy()
 
@@ -61,14 +61,14 @@ def edit(tmp_path, monkeypatch):
     ("file", "old", "new", "stale"),
     [
         ("data/augment.py", "0.4 * extent", "0.5 * extent", True),
-        ("optimisers.py", "range(5)", "range(6)", True),
-        ("loop.py", "import math", "import cmath as math", True),
-        ("loop.py", "import math", "import math\nmath.pi = 3", True),
-        ("settings.py", "math.ceil", "math.floor", True),
+        ("core/optimisers.py", "range(5)", "range(6)", True),
+        ("core/loop.py", "import math", "import cmath as math", True),
+        ("core/loop.py", "import math", "import math\nmath.pi = 3", True),
+        ("core/settings.py", "math.ceil", "math.floor", True),
         ("diffusion.py", "2 * images - 1", "images", True),
         ("diffusion.py", "An untrained diffusion U-Net.", "Other words.", False),
         ("diffusion.py", "use_clipped_model_output=True", "use_clipped_model_output=False", False),
-        ("settings.py", "    rho:", "    radius:", False),
+        ("core/settings.py", "    rho:", "    radius:", False),
         ("finetune.py", "momentum = 1", "momentum = 0.5", False),
     ],
 )

@@ -19,12 +19,12 @@ import sys
 from pathlib import Path
 
 import rsa
-import rsa.store
-from rsa.messages import launched_as
+import rsa.core.store
+from rsa.core.messages import launched_as
 
 study, bundle, out = map(Path, sys.argv[1:4])
-save, own = rsa.store.save_tensors, out / f"rank{launched_as().rank}"
-rsa.store.save_tensors = lambda tensors, path: [save(tensors, each) for each in (own / path.name, path)]
+save, own = rsa.core.store.save_tensors, out / f"rank{launched_as().rank}"
+rsa.core.store.save_tensors = lambda tensors, path: [save(tensors, each) for each in (own / path.name, path)]
 source = rsa.train(study / "source", out / "source", **json.loads(sys.argv[4]))
 rsa.adapt(bundle, study / "target", out / "adapted", finetune_steps=3)
 rsa.adapt(source, study / "target", out / "plus")

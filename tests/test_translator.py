@@ -3,13 +3,13 @@ import torch
 
 from rsa.approximation import generate
 from rsa.controlnet import Translator, train_controlnet
+from rsa.core.device import generator, seeded
+from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid
 from rsa.data.slices import Example, to_slices
-from rsa.device import generator, seeded
 from rsa.diffusion import ddim, diffusion_loss, draw_noise, fold, make_denoiser, noise_process, train_ddpm, unfold
 from rsa.methods import load_models
-from rsa.settings import load_settings
 
 TARGETS = [("linear", "noise"), ("cosine", "v"), ("cosine", "image")]
 

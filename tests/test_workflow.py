@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import rsa
-from rsa import cli
 from rsa.contract import Adapted, Method
 from rsa.data.cohort import open_cohort
 from rsa.data.scans import axial
 from rsa.methods import METHODS
+from rsa.verbs import cli
 
 BRIEF = {"method": "rsa", "profile": "smoke", "segmenter_steps": 2, "ddpm_steps": 2, "controlnet_steps": 2}
 
@@ -22,7 +22,7 @@ BRIEF = {"method": "rsa", "profile": "smoke", "segmenter_steps": 2, "ddpm_steps"
 def labels_trained(monkeypatch):
     """The labels of the trainings that run from now on."""
     labels = []
-    monkeypatch.setattr("rsa.loop.progress", lambda steps, label: labels.append(label) or steps)
+    monkeypatch.setattr("rsa.core.loop.progress", lambda steps, label: labels.append(label) or steps)
     return labels
 
 

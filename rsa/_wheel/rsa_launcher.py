@@ -8,6 +8,6 @@ sys.path.insert(0, str(Path(__file__).with_name("reliable_source_approximation")
 
 def main() -> int:
     """Run the `rsa` command."""
-    from rsa import cli
+    from rsa.verbs import cli
 
     return cli.main()

@@ -1,0 +1,1 @@
+"""Scans and their geometry: from files to slices, and back."""

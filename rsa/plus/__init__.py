@@ -1,0 +1,1 @@
+"""RSA+, our extension of the method to whole, unlabelled scans."""

@@ -1,0 +1,1 @@
+"""DICOM: series, outlines, segmentations and the archives that hold them."""

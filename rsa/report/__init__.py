@@ -1,0 +1,1 @@
+"""What a person reads: measurements, doubts, pages and tables."""

@@ -18,8 +18,10 @@ from pydicom.uid import EnhancedMRImageStorage, ImplicitVRLittleEndian
 import rsa
 from rsa.data.cohort import open_cohort
 from rsa.data.dicom.contours import fill
+from rsa.data.labels import tumour
 from rsa.data.scanner import _item, write_series, write_structures
-from rsa.data.scans import axial, read_scan, same, tumour
+from rsa.data.scans import axial
+from rsa.data.volumes import read_scan, same
 from rsa.data.vs_seg import tumour_name
 from rsa.verbs import cli
 

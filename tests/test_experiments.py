@@ -15,7 +15,7 @@ import rsa
 from rsa.contract import Adapted, Method
 from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
-from rsa.data.scans import tumour
+from rsa.data.labels import tumour
 from rsa.methods import METHODS
 from rsa.paper.ablation import ablate, plot_ablation
 from rsa.paper.claims import check_claims

@@ -13,18 +13,11 @@ from rsa.core.settings import load_settings
 from rsa.data.augment import Sampler, augment
 from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid, choose_grid, preflight
+from rsa.data.labels import require_same_grid, tumour
 from rsa.data.phantom import patient
-from rsa.data.scans import (
-    axial,
-    axial_spacing,
-    from_axial,
-    from_nifti,
-    read_scan,
-    require_same_grid,
-    tumour,
-    write_scan,
-)
+from rsa.data.scans import axial, axial_spacing, from_axial
 from rsa.data.slices import Example, to_mask, to_slices
+from rsa.data.volumes import from_nifti, read_scan, write_scan
 
 GRID = Grid(pixel_mm=1.4, resize=0, window=(48, 80), field_mm=(67.2, 112))
 

@@ -18,7 +18,8 @@ from rsa.contract import Prediction
 from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.phantom import patient
-from rsa.data.scans import axial, from_nifti, write_scan
+from rsa.data.scans import axial
+from rsa.data.volumes import from_nifti, write_scan
 from rsa.methods import METHODS
 from rsa.report.doubts import assess
 from rsa.report.measurements import Measures, measure

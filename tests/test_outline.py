@@ -6,8 +6,9 @@ import torch
 from scipy import ndimage
 
 from rsa.core.settings import load_settings
+from rsa.data.labels import tumour
 from rsa.data.phantom import VOXEL_MM, patient
-from rsa.data.scans import axial, tumour
+from rsa.data.scans import axial
 from rsa.metrics import dice
 from rsa.plus.outline import flow, outline
 

@@ -14,8 +14,8 @@ from rsa.core.settings import load_settings
 from rsa.core.store import Store
 from rsa.data import contrast
 from rsa.data.cohort import open_cohort
+from rsa.data.labels import tumour
 from rsa.data.phantom import patient
-from rsa.data.scans import tumour
 from rsa.data.slices import Slice, to_slices
 from rsa.methods import load_grid, load_models
 from rsa.plus.generalist import predict_mirrored

@@ -66,7 +66,14 @@ def test_imports_point_down():
 def test_models_and_methods_have_no_way_to_a_file():
     for name, text in exported(ROOT).items():
         if layers()[level(name)][0] in ("Models", "Methods") and name != "rsa.methods":
-            ways = {"pathlib", "rsa.core.files", "rsa.core.bundle", "rsa.data.cohort", "rsa.data.scans"}
+            ways = {
+                "pathlib",
+                "rsa.core.files",
+                "rsa.core.bundle",
+                "rsa.data.cohort",
+                "rsa.data.volumes",
+                "rsa.data.writing",
+            }
             assert not imported(name, text) & ways, name
 
 

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import rsa
-from rsa.data.cohort import open_cohort, write_cohort
+from rsa.data.cohort import open_cohort
+from rsa.data.writing import write_cohort
 
 SCRIPT = """
 import json

@@ -19,8 +19,8 @@ from torch.nn import functional as F
 from ..core.device import generator
 from ..core.files import Location, output_folder
 from ..core.messages import RSAError, progress
-from .cohort import write_cohort
 from .scans import Scan
+from .writing import write_cohort
 
 # %% ../../nbs/data/07_phantom.ipynb #9b9ab7d1
 SHAPE = (28, 96, 160)  # slices, rows, columns

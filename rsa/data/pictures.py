@@ -14,7 +14,8 @@ from html import escape
 import cv2
 import numpy as np
 
-from .scans import Array, Scan, axial, axial_spacing, displayed, require_same_grid, tumour
+from .labels import require_same_grid, tumour
+from .scans import Array, Scan, axial, axial_spacing, displayed
 
 # %% ../../nbs/data/08_pictures.ipynb #a5f90e67
 def thumbnail(scan: Scan, at: int, marked: Array | None = None, side: int = 220) -> Array:

@@ -21,7 +21,9 @@ from ..core.store import Store
 from ..core.threads import in_threads
 from .cohort import Cohort, pair, require_pairs
 from .grid import Grid, pixel_size, preflight
-from .scans import Array, Scan, axial, axial_spacing, from_axial, require_within_limits, tumour
+from .labels import tumour
+from .scans import Array, Scan, axial, axial_spacing, from_axial
+from .volumes import require_within_limits
 
 # %% ../../nbs/data/05_slices.ipynb #9198fde4
 def _resample(volume: Array, shape: Sequence[int]) -> Tensor:

@@ -23,8 +23,9 @@ from ..core.store import Store, call_fingerprint
 from ..core.threads import in_threads
 from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
 from ..data.grid import Grid
+from ..data.labels import tumour
 from ..data.phantom import make_phantom
-from ..data.scans import Scan, axial, axial_spacing, tumour
+from ..data.scans import Scan, axial, axial_spacing
 from ..data.slices import Example, Labelled, Slice, slice_cohort, to_mask
 from ..data.vs_seg import patient_number
 from ..metrics import Summary, score, slice_scores, summarise

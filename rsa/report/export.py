@@ -15,12 +15,14 @@ from ..core.bundle import Bundle
 from ..core.files import all_or_none
 from ..core.messages import RSAError, say
 from ..core.threads import in_threads
-from ..data.cohort import Cohort, Nifti, draft_scan
+from ..data.cohort import Cohort
 from ..data.dicom.series import Series
 from ..data.grid import pixel_size, shows_more, size_is_guessed
 from ..data.layouts import PLAIN
-from ..data.scans import Scan, read_scan, same
+from ..data.scans import Scan
 from ..data.slices import to_map, to_mask
+from ..data.volumes import VolumeFile, read_scan, same
+from ..data.writing import draft_scan
 from ..methods import find_method, load_grid
 from .doubts import Finding, assess, most_doubtful_first
 from .html import View, render, views
@@ -114,4 +116,4 @@ def hand_over(
         (folder / "dicom-seg" / f"{case}.dcm").unlink()
     doubted = sum(bool(each.finding.reasons) for each in delivered)
     say(f"Masks with a reason for doubt: {doubted} of {len(delivered)}; see report.html.")
-    return Cohort({case: Nifti([folder / f"{case}.nii.gz"]) for case in cohort}, PLAIN.name)
+    return Cohort({case: VolumeFile([folder / f"{case}.nii.gz"]) for case in cohort}, PLAIN.name)

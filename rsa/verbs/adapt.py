@@ -23,9 +23,10 @@ from ..core.files import Location, output_folder
 from ..core.messages import RSAError, say
 from ..core.settings import NAMES, Settings, override, refuse_experiment_settings
 from ..core.store import Store, call_fingerprint, can_fingerprint
-from ..data.cohort import Cohort, Scans, existing_files, open_cohort, require_apart, write_cohort
+from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.scans import Scan
 from ..data.slices import Slice, slice_cohort, to_mask
+from ..data.writing import existing_files, require_apart, write_cohort
 from ..methods import find_method, load_grid, load_models
 from ..report.adaptation import check_report_folder, discard_report, has_report, write_report
 

@@ -29,10 +29,12 @@ from ..core.messages import as_columns, as_markdown, progress
 from ..core.settings import Settings, load_settings
 from ..core.store import Store
 from ..core.timing import Timed, rate, variables
-from ..data.cohort import Cohort, Nifti, open_cohort, write_cohort
+from ..data.cohort import Cohort, open_cohort
 from ..data.grid import Grid, choose_grid
 from ..data.phantom import full_size, patient
 from ..data.slices import Labelled, slice_cohort, to_mask, to_slices
+from ..data.volumes import VolumeFile
+from ..data.writing import write_cohort
 from ..diffusion import train_ddpm
 from ..edges import target_edges
 from ..evidential import predict, train_segmenter
@@ -61,7 +63,7 @@ class Bench:
     models: Models
 
     def copies(self, part: str, count: int) -> Cohort:
-        return Cohort({f"copy-{number}": Nifti([self.folder / part / "scan.nii.gz"]) for number in range(count)})
+        return Cohort({f"copy-{number}": VolumeFile([self.folder / part / "scan.nii.gz"]) for number in range(count)})
 
 
 def _untrained(part: str, settings: Settings) -> Any:

@@ -27,8 +27,9 @@ from ..core.messages import RSAError, listed, progress, shortened
 from ..core.threads import in_threads
 from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort, shared_patients
 from ..data.grid import has_placeholder_geometry, pixel_size
+from ..data.labels import require_same_grid, tumour
 from ..data.pictures import telling_slices, thumbnail
-from ..data.scans import Array, Scan, axial, axial_spacing, require_same_grid, tumour
+from ..data.scans import Array, Scan, axial, axial_spacing
 from ..report.measurements import is_oriented
 
 # %% ../../nbs/verbs/05_check.ipynb #592f0104

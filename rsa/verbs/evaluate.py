@@ -14,7 +14,8 @@ from ..core.messages import as_columns, as_markdown, progress, say
 from ..core.threads import in_threads
 from ..data.cohort import Names, Scans, open_cohort, pair, require_pairs
 from ..data.grid import has_placeholder_geometry, pixel_size
-from ..data.scans import axial_spacing, tumour
+from ..data.labels import tumour
+from ..data.scans import axial_spacing
 from ..metrics import Score, Summary, score, slice_scores, summarise
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #8ea5818c

@@ -17,10 +17,11 @@ from ..core.bundle import Bundle
 from ..core.files import Location, claimed, output_folder
 from ..core.messages import RSAError, progress
 from ..core.threads import in_threads
-from ..data.cohort import Cohort, Scans, open_cohort, require_apart
+from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.grid import preflight, shows_more
 from ..data.scans import Scan
 from ..data.slices import to_mask, to_slices
+from ..data.writing import require_apart
 from ..methods import find_method, load_grid, load_models
 from ..report.export import hand_over
 

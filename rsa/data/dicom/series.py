@@ -22,7 +22,8 @@ from pydicom.dataset import Dataset
 from pydicom.uid import ImplicitVRLittleEndian
 
 from ...core.messages import RSAError
-from ..scans import LPS_TO_RAS, Array, Scan, require_within_limits
+from ..scans import LPS_TO_RAS, Array, Scan
+from ..volumes import require_within_limits
 
 # %% ../../../nbs/data/dicom/01_series.ipynb #3e458e34
 _ONE_AT_A_TIME = threading.RLock()  # warning filters belong to the whole process

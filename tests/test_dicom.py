@@ -20,7 +20,7 @@ from rsa.data.cohort import open_cohort
 from rsa.data.dicom.contours import fill
 from rsa.data.labels import tumour
 from rsa.data.scanner import _item, write_series, write_structures
-from rsa.data.scans import axial
+from rsa.data.scans import reoriented
 from rsa.data.volumes import read_scan, same
 from rsa.data.vs_seg import tumour_name
 from rsa.verbs import cli
@@ -281,7 +281,7 @@ def test_dicom_gives_the_mask_that_nifti_gives_and_its_seg_reads_back(study, bun
     headers = [enhanced(scan, folder)] if multiframe else list(map(pydicom.dcmread, write_series(scan, folder)))
     expected = only(rsa.segment(bundle, scan))
     mask = only(rsa.segment(bundle, folder, tmp_path / "masks", dicom_seg=True))
-    assert expected.voxels.any() and np.array_equal(axial(mask), axial(expected))
+    assert expected.voxels.any() and np.array_equal(reoriented(mask), reoriented(expected))
     seg, uids = hd.seg.segread(tmp_path / "masks/dicom-seg/source-00.dcm"), [each.SOPInstanceUID for each in headers]
     if multiframe:
         frames = seg.get_pixels_by_source_frame(uids[0], range(1, 29), assert_missing_frames_are_empty=True)

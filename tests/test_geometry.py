@@ -15,7 +15,7 @@ from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid, choose_grid, preflight
 from rsa.data.labels import require_same_grid, tumour
 from rsa.data.phantom import patient
-from rsa.data.scans import axial, axial_spacing, from_axial
+from rsa.data.scans import from_reoriented, reoriented, voxel_size
 from rsa.data.slices import Example, to_mask, to_slices
 from rsa.data.volumes import from_nifti, read_scan, write_scan
 
@@ -31,15 +31,15 @@ def test_all_48_storage_orders_give_the_same_slices_and_come_back():
     first = from_nifti(oblique(), "a")
     for order, signs in product(permutations(range(3)), product((1, -1), repeat=3)):
         scan = from_nifti(oblique().as_reoriented(np.column_stack([order, signs])), "a")
-        assert np.array_equal(axial(scan), axial(first)) and axial_spacing(scan) == (2, 0.8, 0.5)
-        assert np.array_equal(from_axial(axial(scan), scan).voxels, scan.voxels)
+        assert np.array_equal(reoriented(scan), reoriented(first)) and voxel_size(scan) == (2, 0.8, 0.5)
+        assert np.array_equal(from_reoriented(reoriented(scan), scan).voxels, scan.voxels)
         require_same_grid(first, scan)
 
 
 def test_the_axial_view_is_simpleitks_lps(tmp_path):
     nib.save(oblique(), path := tmp_path / "a.nii.gz")
     expected = sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(path), "LPS"))
-    assert np.array_equal(axial(read_scan(path, "a")), expected)
+    assert np.array_equal(reoriented(read_scan(path, "a")), expected)
 
 
 @pytest.mark.parametrize(

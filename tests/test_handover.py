@@ -18,7 +18,7 @@ from rsa.contract import Prediction
 from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.phantom import patient
-from rsa.data.scans import axial
+from rsa.data.scans import reoriented
 from rsa.data.volumes import from_nifti, write_scan
 from rsa.methods import METHODS
 from rsa.report.doubts import assess
@@ -131,7 +131,7 @@ def test_a_less_sure_piece_is_dropped_only_where_the_scan_shows_more_than_the_so
     scan = open_cohort(study / "source")["source-00"]
     masks = rsa.segment(bundle, {"crop": scan, "head": replace(scan, voxels=np.tile(scan.voxels, (2, 2, 1)))})
     assert [measure(mask, mask).regions for mask in masks.values()] == [2, 1]
-    assert not axial(masks["head"])[:, 45:].any()
+    assert not reoriented(masks["head"])[:, 45:].any()
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +149,7 @@ def test_a_real_scan_gives_one_mask_in_all_48_storage_orders(real_data, from_cro
     for case in masks:
         mask = nib.as_closest_canonical(nib.load(tmp_path / f"{case}.nii.gz"))
         assert np.array_equal(mask.dataobj, expected.dataobj) and np.allclose(mask.affine, expected.affine, atol=1e-3)
-    assert len(masks) == 48 and axial(masks["0"]).any() and {row["side"] for row in rows(tmp_path)} == {"left"}
+    assert len(masks) == 48 and reoriented(masks["0"]).any() and {row["side"] for row in rows(tmp_path)} == {"left"}
 
 
 def test_a_model_trained_on_crops_segments_the_whole_head(real_dicom, from_crops):

@@ -8,7 +8,7 @@ from scipy import ndimage
 from rsa.core.settings import load_settings
 from rsa.data.labels import tumour
 from rsa.data.phantom import VOXEL_MM, patient
-from rsa.data.scans import axial
+from rsa.data.scans import reoriented
 from rsa.metrics import dice
 from rsa.plus.outline import flow, outline
 
@@ -17,7 +17,7 @@ RULE = load_settings("cpu").outline
 
 def head(case, sides):
     scan, label = patient(case, "hrT2", sides=sides)
-    return (axial(scan) / np.percentile(scan.voxels, 99.5)).clip(0, 1), tumour(label)
+    return (reoriented(scan) / np.percentile(scan.voxels, 99.5)).clip(0, 1), tumour(label)
 
 
 def masked(votes, image, spacing=VOXEL_MM, rule=RULE):

@@ -12,7 +12,7 @@ import torch
 import rsa
 from rsa.contract import Adapted, Method
 from rsa.data.cohort import open_cohort
-from rsa.data.scans import axial
+from rsa.data.scans import reoriented
 from rsa.methods import METHODS
 from rsa.verbs import cli
 
@@ -105,7 +105,7 @@ def test_a_mask_is_the_same_in_patient_space_however_the_scan_is_stored(study, m
     framed = nib.Nifti1Image(np.asarray(image.dataobj)[..., None], image.affine)
     masks = rsa.segment(bundle, {"plain": image, "turned": turned, "framed": framed})
     assert masks["plain"].voxels.any() and masks["turned"].voxels.shape == turned.shape
-    assert all(np.array_equal(axial(mask), axial(masks["plain"])) for mask in masks.values())
+    assert all(np.array_equal(reoriented(mask), reoriented(masks["plain"])) for mask in masks.values())
 
 
 @pytest.mark.parametrize("mode", ["centralized", "batch"])

@@ -16,7 +16,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 from ..core.messages import RSAError, say
 from ..core.settings import GridSettings
 from .cohort import Cohort
-from .scans import Array, Scan, axial, axial_spacing
+from .scans import Array, Scan, reoriented, voxel_size
 
 # %% ../../nbs/data/04_grid.ipynb #7b391c1e
 class Grid(BaseModel, frozen=True):
@@ -45,7 +45,7 @@ SMALLEST_HEAD_MM, HEAD_FIELD_MM = 150, 220
 
 def has_placeholder_geometry(scan: Scan) -> bool:
     """Whether this is a single slice that claims pixels of exactly 1 mm."""
-    return len(axial(scan)) == 1 and axial_spacing(scan)[1:] == (1, 1)
+    return len(reoriented(scan)) == 1 and voxel_size(scan)[1:] == (1, 1)
 
 
 def size_is_guessed(scan: Scan, grid: Grid, spacing: float | None) -> bool:
@@ -61,8 +61,8 @@ def _likely_field(image: Array, grid: Grid) -> float:
 # %% ../../nbs/data/04_grid.ipynb #af42a4d0
 def pixel_size(scan: Scan, spacing: float | None = None, grid: Grid | None = None) -> tuple[float, float]:
     """The height and width in mm of a pixel of the scan's axial slices."""
-    _, rows, columns = axial(scan).shape
-    thickness, height, width = axial_spacing(scan)
+    _, rows, columns = reoriented(scan).shape
+    thickness, height, width = voxel_size(scan)
     if not THICKNESS_LIMITS_MM[0] <= thickness <= THICKNESS_LIMITS_MM[1]:
         raise RSAError(
             f"the slices of {scan.case} are {thickness:g} mm apart, outside {THICKNESS_LIMITS_MM} mm; mend its header"
@@ -70,7 +70,7 @@ def pixel_size(scan: Scan, spacing: float | None = None, grid: Grid | None = Non
     if spacing is not None:
         height = width = spacing
     elif grid and has_placeholder_geometry(scan):
-        height = width = _likely_field(np.nan_to_num(axial(scan)[0].astype(float)), grid) / max(rows, columns)
+        height = width = _likely_field(np.nan_to_num(reoriented(scan)[0].astype(float)), grid) / max(rows, columns)
     low, high = FIELD_LIMITS_MM
     if not (low <= rows * height <= high and low <= columns * width <= high):
         raise RSAError(
@@ -82,7 +82,7 @@ def pixel_size(scan: Scan, spacing: float | None = None, grid: Grid | None = Non
 
 def shows_more(scan: Scan, grid: Grid, spacing: float | None = None) -> bool:
     """Whether a scan's slices cover over twice the area of the source's, and so show anatomy that no model has seen."""
-    return math.prod(axial(scan).shape[1:] + pixel_size(scan, spacing, grid)) > 2 * math.prod(grid.field_mm)
+    return math.prod(reoriented(scan).shape[1:] + pixel_size(scan, spacing, grid)) > 2 * math.prod(grid.field_mm)
 
 # %% ../../nbs/data/04_grid.ipynb #25988a40
 def preflight(cohort: Cohort, grid: Grid, spacing: float | None) -> None:

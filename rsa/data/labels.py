@@ -15,12 +15,12 @@ from nibabel.orientations import apply_orientation
 from numpy.typing import NDArray
 
 from ..core.messages import RSAError
-from .scans import Array, Scan, _to_axial, axial, axial_spacing
+from .scans import Array, Scan, reoriented, turn_of, voxel_size
 
 # %% ../../nbs/data/12_labels.ipynb #0997fc21
 def tumour(label: Scan) -> NDArray[np.bool_]:
     """Where a label marks tumour, as (slice, row, column)."""
-    voxels = axial(label)
+    voxels = reoriented(label)
     marked = np.abs(voxels) > 1e-3  # a header's scaling leaves zero slightly off, and NaN is not tumour
     values = np.unique(voxels[marked].astype(float).round(3))
     if len(values) > 1:
@@ -39,12 +39,12 @@ def _corners(scan: Scan) -> Array:
     """The positions of the eight corner voxels, in axial order."""
     ends = [[0, length - 1] for length in np.atleast_3d(scan.voxels).shape]
     indices = np.stack(np.meshgrid(*ends, indexing="ij"), axis=-1)
-    return apply_orientation(nib.affines.apply_affine(scan.affine, indices), _to_axial(scan))
+    return apply_orientation(nib.affines.apply_affine(scan.affine, indices), turn_of(scan))
 
 
 def require_same_grid(scan: Scan, label: Scan) -> None:
     """Refuse a label that lies more than a tenth of a voxel from its scan or mask."""
-    tolerance = 0.1 * min(axial_spacing(scan))
-    if axial(scan).shape != axial(label).shape or np.abs(_corners(scan) - _corners(label)).max() > tolerance:
+    tolerance = 0.1 * min(voxel_size(scan))
+    if reoriented(scan).shape != reoriented(label).shape or np.abs(_corners(scan) - _corners(label)).max() > tolerance:
         shown = [f"shape {each.voxels.shape}, affine {each.affine[:3].round(3).tolist()}" for each in (scan, label)]
         raise RSAError(f"{scan.case} and its label lie on different grids: {shown[0]} against {shown[1]}")

@@ -15,13 +15,13 @@ import cv2
 import numpy as np
 
 from .labels import require_same_grid, tumour
-from .scans import Array, Scan, axial, axial_spacing, displayed
+from .scans import Array, Scan, displayed, reoriented, voxel_size
 
 # %% ../../nbs/data/08_pictures.ipynb #a5f90e67
 def thumbnail(scan: Scan, at: int, marked: Array | None = None, side: int = 220) -> Array:
     """An RGB picture of an axial slice, `side` pixels along its longer side, with the outline of an axial mask."""
-    grey = 255 * axial(scan)[at].astype(np.uint8) if _is_mask(scan) else displayed(scan, [at])[0]
-    extent = np.multiply(grey.shape, axial_spacing(scan)[1:])
+    grey = 255 * reoriented(scan)[at].astype(np.uint8) if _is_mask(scan) else displayed(scan, [at])[0]
+    extent = np.multiply(grey.shape, voxel_size(scan)[1:])
     size = np.maximum(1, (side * extent / extent.max()).round().astype(int))[::-1].tolist()
     picture = cv2.cvtColor(cv2.resize(grey, size, interpolation=cv2.INTER_AREA), cv2.COLOR_GRAY2RGB)
     if marked is not None:
@@ -36,9 +36,9 @@ def _is_mask(scan: Scan) -> bool:
 
 def telling_slices(scan: Scan, marked: Array | None, count: int) -> list[int]:
     """Up to `count` slices, spread through the mask if there is one, and otherwise through the scan."""
-    areas = axial(scan) if marked is None and _is_mask(scan) else marked
+    areas = reoriented(scan) if marked is None and _is_mask(scan) else marked
     if areas is None or not areas.any():
-        return sorted({int((number + 1) * len(axial(scan)) / (count + 1)) for number in range(count)})
+        return sorted({int((number + 1) * len(reoriented(scan)) / (count + 1)) for number in range(count)})
     held = (sizes := areas.sum((1, 2))).nonzero()[0]
     if count == 1:
         return [int(sizes.argmax())]
@@ -81,9 +81,9 @@ def show(scan: Scan, mask: Scan | None = None, slices: int = 3) -> Pictures:
     """
     if mask is not None:
         require_same_grid(scan, mask)
-    marked, count = None if mask is None else tumour(mask), len(axial(scan))
-    shape = " × ".join(map(str, axial(scan).shape[::-1]))
-    voxel = " × ".join(f"{size:.3g}" for size in axial_spacing(scan)[::-1])
+    marked, count = None if mask is None else tumour(mask), len(reoriented(scan))
+    shape = " × ".join(map(str, reoriented(scan).shape[::-1]))
+    voxel = " × ".join(f"{size:.3g}" for size in voxel_size(scan)[::-1])
     panels = [
         (f"slice {at + 1} of {count}", thumbnail(scan, at, marked)) for at in telling_slices(scan, marked, slices)
     ]

@@ -22,7 +22,7 @@ from ..core.threads import in_threads
 from .cohort import Cohort, pair, require_pairs
 from .grid import Grid, pixel_size, preflight
 from .labels import tumour
-from .scans import Array, Scan, axial, axial_spacing, from_axial
+from .scans import Array, Scan, from_reoriented, reoriented, voxel_size
 from .volumes import require_within_limits
 
 # %% ../../nbs/data/05_slices.ipynb #9198fde4
@@ -69,12 +69,12 @@ class Labelled(NamedTuple):
 # %% ../../nbs/data/05_slices.ipynb #1865a716
 def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store | None = None) -> list[Slice]:
     """The axial slices of a scan on the grid, from the feet up."""
-    voxels, pixel = axial(scan), pixel_size(scan, spacing, grid)
+    voxels, pixel = reoriented(scan), pixel_size(scan, spacing, grid)
     height, width = np.multiply(voxels.shape[1:], pixel).tolist()
     rows, columns = (grid.resize or max(1, round(length / grid.pixel_mm)) for length in (height, width))
     require_within_limits((len(voxels), rows, columns), f"{scan.case}, on the model's grid,")
     stack = store(image_slices, voxels, (rows, columns)) if store else image_slices(voxels, (rows, columns))
-    voxel = (axial_spacing(scan)[0], height / rows, width / columns)
+    voxel = (voxel_size(scan)[0], height / rows, width / columns)
     return [Slice(image, scan.case, position, voxel) for position, image in enumerate(stack["images"])]
 
 
@@ -103,14 +103,14 @@ def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: flo
 # %% ../../nbs/data/05_slices.ipynb #3448a4a5
 def to_mask(probabilities: Tensor, scan: Scan) -> Scan:
     """(slice, 1, rows, columns) probabilities as a 0/1 mask on the scan's own grid."""
-    mask = np.zeros(axial(scan).shape, np.uint8)
+    mask = np.zeros(reoriented(scan).shape, np.uint8)
     held = (probabilities.flatten(1) > 0.5).any(1).cpu().numpy()
     if held.any():
         mask[held] = _resample(probabilities[:, 0].cpu().numpy()[held], mask.shape[1:])[:, 0] > 0.5
-    return from_axial(mask, scan)
+    return from_reoriented(mask, scan)
 
 
 def to_map(values: Tensor, scan: Scan) -> Scan:
     """(slice, 1, rows, columns) values on the scan's own grid, to about three digits, which compress well."""
-    enlarged = _resample(values[:, 0].cpu().numpy(), axial(scan).shape[1:])[:, 0]
-    return from_axial(enlarged.bfloat16().float().numpy(), scan)
+    enlarged = _resample(values[:, 0].cpu().numpy(), reoriented(scan).shape[1:])[:, 0]
+    return from_reoriented(enlarged.bfloat16().float().numpy(), scan)

@@ -25,7 +25,7 @@ from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
 from ..data.grid import Grid
 from ..data.labels import tumour
 from ..data.phantom import make_phantom
-from ..data.scans import Scan, axial, axial_spacing
+from ..data.scans import Scan, reoriented, voxel_size
 from ..data.slices import Example, Labelled, Slice, slice_cohort, to_mask
 from ..data.vs_seg import patient_number
 from ..metrics import Summary, score, slice_scores, summarise
@@ -133,9 +133,9 @@ def score_cohort(cohort: Sliced, probabilities: Sequence[Tensor], protocol: Prot
     by_slice, by_patient, by_authors = [], [], []
     for case, pairs in groupby(zip(cohort.slices, probabilities, strict=True), key=lambda pair: pair[0].case):
         label, maps = cohort.labels[case], {each.position: probability for each, probability in pairs}
-        blank, (count, *native) = torch.zeros_like(maps[min(maps)]), axial(label).shape
+        blank, (count, *native) = torch.zeros_like(maps[min(maps)]), reoriented(label).shape
         mask = to_mask(torch.stack([maps.get(position, blank) for position in range(count)]), label)
-        both, voxel = (axial(mask)[list(maps)] > 0, tumour(label)[list(maps)]), axial_spacing(label)
+        both, voxel = (reoriented(mask)[list(maps)] > 0, tumour(label)[list(maps)]), voxel_size(label)
         by_slice += slice_scores(*both, voxel)
         if not protocol.tumour_pixels:
             by_patient.append(score(*both, voxel))

@@ -17,7 +17,7 @@ import numpy as np
 from contourpy import contour_generator
 from jinja2 import Environment, StrictUndefined
 
-from ..data.scans import Array, Scan, axial, displayed
+from ..data.scans import Array, Scan, displayed, reoriented
 from .doubts import Finding
 
 # %% ../../nbs/report/03_html.ipynb #10c44334
@@ -60,7 +60,7 @@ def _close_up(shadow: Array, pixel: tuple[float, float]) -> tuple[slice, ...]:
 
 def views(scan: Scan, mask: Scan, uncertainty: Scan, pixel: tuple[float, float]) -> list[View]:
     """The whole slice, its uncertainty, and the close-ups. With an empty mask, the slice that is the most uncertain."""
-    marked, u, areas = axial(mask), axial(uncertainty), np.count_nonzero(axial(mask), axis=(1, 2))
+    marked, u, areas = reoriented(mask), reoriented(uncertainty), np.count_nonzero(reoriented(mask), axis=(1, 2))
     at, shown = int((areas if areas.any() else u.max((1, 2))).argmax()), list[int]()
     if len(held := areas.nonzero()[0]):
         around = np.unique(np.concatenate([held - 1, held, held + 1]).clip(0, len(marked) - 1))

@@ -16,7 +16,7 @@ from scipy import ndimage
 from scipy.spatial.distance import pdist
 
 from ..data.grid import has_placeholder_geometry, pixel_size
-from ..data.scans import Array, Scan, axial, axial_spacing
+from ..data.scans import Array, Scan, reoriented, voxel_size
 
 # %% ../../nbs/report/01_measurements.ipynb #2a78d429
 _SIDES = np.array([[0.5, 0], [-0.5, 0], [0, 0.5], [0, -0.5]])
@@ -63,7 +63,7 @@ class Measures(NamedTuple):
 
 def measure(scan: Scan, mask: Scan, spacing: float | None = None) -> Measures:
     """Measure a 0/1 mask of a scan."""
-    marked = axial(mask)
+    marked = reoriented(mask)
     pixel = pixel_size(scan, spacing)
     sized = not has_placeholder_geometry(scan)
     if not (boxes := ndimage.find_objects(marked)):
@@ -71,7 +71,7 @@ def measure(scan: Scan, mask: Scan, spacing: float | None = None) -> Measures:
     parts, _ = ndimage.label(marked[boxes[0]], np.ones((3, 3, 3)))
     sizes = np.bincount(parts.ravel())[1:]
     sections = (each for number, box in enumerate(ndimage.find_objects(parts), 1) for each in parts[box] == number)
-    voxel = abs(np.linalg.det(scan.affine[:3, :3])) * math.prod(pixel) / math.prod(axial_spacing(scan)[1:])
+    voxel = abs(np.linalg.det(scan.affine[:3, :3])) * math.prod(pixel) / math.prod(voxel_size(scan)[1:])
     spans = zip(boxes[0], marked.shape, strict=True)
     return Measures(
         side=_side(mask, midline(scan)) if is_oriented(scan) else "unknown",

@@ -29,7 +29,7 @@ from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort, shar
 from ..data.grid import has_placeholder_geometry, pixel_size
 from ..data.labels import require_same_grid, tumour
 from ..data.pictures import telling_slices, thumbnail
-from ..data.scans import Array, Scan, axial, axial_spacing
+from ..data.scans import Array, Scan, reoriented, voxel_size
 from ..report.measurements import is_oriented
 
 # %% ../../nbs/verbs/05_check.ipynb #592f0104
@@ -50,7 +50,7 @@ class Seen:
 
 
 def _remarks(scan: Scan, spacing: float | None) -> list[str]:
-    voxels = axial(scan)
+    voxels = reoriented(scan)
     holds = {
         "with NaN or infinite voxels, which are taken as black": not np.isfinite(scan.voxels).all(),
         "with constant slices": bool((np.fmin.reduce(voxels, (1, 2)) == np.fmax.reduce(voxels, (1, 2))).any()),
@@ -67,9 +67,9 @@ def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | N
         pixel = pixel_size(scan := images[case], spacing)
     except RSAError as error:
         return Seen(case, problems=[str(error)])
-    seen.geometry = (*axial(scan).shape, axial_spacing(scan)[0], *pixel)
+    seen.geometry = (*reoriented(scan).shape, voxel_size(scan)[0], *pixel)
     seen.remarks = _remarks(scan, spacing)
-    if np.ptp(sample := np.nan_to_num(axial(scan)[:, ::4, ::4].astype(np.float32))):
+    if np.ptp(sample := np.nan_to_num(reoriented(scan)[:, ::4, ::4].astype(np.float32))):
         seen.digest = hashlib.sha256(sample.tobytes()).hexdigest()
     try:
         if labels is not None:

@@ -15,7 +15,7 @@ from ..core.threads import in_threads
 from ..data.cohort import Names, Scans, open_cohort, pair, require_pairs
 from ..data.grid import has_placeholder_geometry, pixel_size
 from ..data.labels import tumour
-from ..data.scans import axial_spacing
+from ..data.scans import voxel_size
 from ..metrics import Score, Summary, score, slice_scores, summarise
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #8ea5818c
@@ -76,7 +76,7 @@ def evaluate(
     def judge(case: str) -> tuple[list[Score], Score, bool]:
         mask, truth = pair(predicted, truths, case)
         both = tumour(mask), tumour(truth)
-        voxel = axial_spacing(truth) if spacing is None else (axial_spacing(truth)[0], *pixel_size(truth, spacing))
+        voxel = voxel_size(truth) if spacing is None else (voxel_size(truth)[0], *pixel_size(truth, spacing))
         return slice_scores(*both, voxel), score(*both, voxel), spacing is None and has_placeholder_geometry(truth)
 
     judged = progress(in_threads(judge, predicted), "evaluate", len(predicted))

@@ -20,7 +20,7 @@ from ..core.settings import GridSettings, load_settings, refuse_experiment_setti
 from ..core.store import Store, call_fingerprint
 from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort
 from ..data.grid import Grid, choose_grid, pixel_size
-from ..data.scans import axial
+from ..data.scans import reoriented
 from ..data.slices import Labelled, slice_cohort
 from ..methods import DEFAULT_METHOD, PARTS, find_method
 
@@ -42,7 +42,7 @@ def read_source(
 ) -> tuple[Grid, Labelled]:
     """The grid that suits a labelled cohort, and all its slices on that grid."""
     scans = images.geometries()
-    shapes, pixels = [axial(scan).shape[1:] for scan in scans], [pixel_size(scan, spacing) for scan in scans]
+    shapes, pixels = [reoriented(scan).shape[1:] for scan in scans], [pixel_size(scan, spacing) for scan in scans]
     grid = choose_grid(shapes, pixels, settings)
     source = slice_cohort(images, labels, grid, spacing, store)
     if not any(example.label.any() for example in source.examples):

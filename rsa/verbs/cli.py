@@ -40,7 +40,7 @@ _SHARED = {
     "spacing": _option("MM", "the axial pixel size, where the headers' is wrong", type=float),
     "sequence": _option("NAME", "the sequence, DICOM series or channel to take, where there are several"),
     "label": _several("NAME", "the labels' values or names that are tumour"),
-    "overwrite": _flag("replace the result of a different run"),
+    "overwrite": _flag("replace results of ours that are from a different run, or were edited"),
 }
 
 
@@ -102,7 +102,7 @@ _DATA: dict[str, Command] = {
             "others": _option("OTHER", "more cohorts, which should share no patient with it", nargs="*"),
             "--out": _option("PNG", "the contact sheet (default: rsa-work/check.png)"),
         },
-        "sequence label spacing",
+        "sequence label spacing overwrite",
     ),
     "convert": (
         "turn DICOM and its outlines into a cohort",

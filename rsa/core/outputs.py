@@ -6,13 +6,13 @@
 __all__ = ['Inputs', 'Entry', 'Journal', 'Output']
 
 # %% ../../nbs/core/15_outputs.ipynb #d2013c00
+import json
 import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from pydantic import BaseModel, ValidationError
+from typing import NamedTuple
 
 from .files import Location, checksum, files_under, output_folder, publish, require_no_bundle, staging
 from .messages import RSAError
@@ -40,7 +40,7 @@ class Inputs:
             raise RSAError(f"{path} would be part of the input; write to a folder outside it")
 
 # %% ../../nbs/core/15_outputs.ipynb #dd224048
-class Entry(BaseModel, frozen=True):
+class Entry(NamedTuple):
     """One line of the record. With no `sha256`, it says that we removed the file."""
 
     name: str
@@ -56,8 +56,8 @@ class Journal:
         self.path = path
         self.versions: dict[str, dict[str, Entry]] = {}
         for line in path.read_bytes().splitlines() if path.exists() else ():
-            with suppress(ValidationError):  # a line that was cut short, whose file never arrived
-                self.learn(Entry.model_validate_json(line))
+            with suppress(ValueError, TypeError):  # a line that was cut short, whose file never arrived
+                self.learn(Entry(**json.loads(line)))
 
     def learn(self, entry: Entry) -> None:
         if entry.sha256 is None:
@@ -70,7 +70,7 @@ class Journal:
     def add(self, entries: Iterable[Entry]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             for entry in entries:
-                file.write("\n" + entry.model_dump_json(exclude_defaults=True))
+                file.write("\n" + json.dumps(entry._asdict()))
                 self.learn(entry)
             file.flush()
             os.fsync(file.fileno())
@@ -113,14 +113,15 @@ class Output:
             self._adopted = [Entry(name=name, sha256=_UNKNOWN, run=_UNKNOWN) for name in unrecorded]
         for entry in self._adopted:
             self._journal.learn(entry)
-        self._outdated = [name for name in self.names() if run and self._run_of(name) != run]
+        self._outdated = [name for name in self.names() if run and self.latest(name).run != run]
         if self._outdated and not overwrite:
             maker = "an earlier release" if self._adopted else "a different run"
             raise RSAError(f"{self.folder} holds the {kind} of {maker}; choose another folder, or --overwrite")
         self.require_replaceable(self._outdated)
 
-    def _run_of(self, name: str) -> str:
-        return list(self._journal.versions[name].values())[-1].run
+    def latest(self, name: str) -> Entry:
+        """The record of what we last wrote under this name, which is blank if we wrote nothing."""
+        return [Entry(name), *self._journal.versions.get(name, {}).values()][-1]
 
     def names(self) -> list[str]:
         """The files that we wrote and that are still there, changed or not."""
@@ -145,7 +146,7 @@ class Output:
             if name not in self._journal.versions or not path.is_file():
                 raise RSAError(f"{path} exists and we have no record of writing it; move it, or write elsewhere")
             if not self.overwrite and not self.unchanged(name):
-                cause = "is from an earlier release" if self._run_of(name) == _UNKNOWN else "was changed"
+                cause = "is from an earlier release" if self.latest(name).run == _UNKNOWN else "was changed"
                 raise RSAError(f"{path} {cause}; move it, or replace it with --overwrite")
 
     def remove(self, names: Iterable[str]) -> None:

@@ -10,9 +10,9 @@ __all__ = ['Part', 'Scans', 'Names', 'Stored', 'Cohort', 'as_name', 'as_names', 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 import nibabel as nib
 
@@ -22,7 +22,8 @@ from .dicom.archive import open_archive
 from .labels import keep_values, require_same_grid
 from .layouts import PLAIN, Entry, Listing, list_nifti, pick, tumour_values
 from .pictures import Pictures, telling_slices, thumbnail
-from .scans import Scan
+from .planes import Slicing
+from .scans import Scan, sliced_like
 from .volumes import VolumeFile, from_nifti
 from .vs_seg import patient_number
 
@@ -43,10 +44,11 @@ class Cohort(Mapping[str, Scan]):
     entries: Mapping[str, Stored | Scan]
     layout: str = "scans in memory"
     tumour: tuple[int, ...] = ()
+    slicing: Slicing = field(default=Slicing(), kw_only=True)
 
     def __getitem__(self, case: str) -> Scan:
         entry = self.entries[case]
-        scan = entry if isinstance(entry, Scan) else entry.read(case)
+        scan = replace(entry if isinstance(entry, Scan) else entry.read(case), slicing=self.slicing)
         return keep_values(scan, self.tumour) if self.tumour else scan
 
     def __contains__(self, case: object) -> bool:
@@ -69,7 +71,12 @@ class Cohort(Mapping[str, Scan]):
     def geometries(self) -> list[Scan]:
         """The scans as far as their headers tell, with no voxels read."""
         entries = ((case, self.entries[case]) for case in self)
-        return [entry if isinstance(entry, Scan) else entry.read(case, blank=True) for case, entry in entries]
+        scans = (entry if isinstance(entry, Scan) else entry.read(case, blank=True) for case, entry in entries)
+        return [replace(scan, slicing=self.slicing) for scan in scans]
+
+    def sliced(self, slicing: Slicing) -> "Cohort":
+        """The same scans, set to be sliced in this way."""
+        return replace(self, slicing=slicing)
 
     def folders(self) -> set[Path]:
         """Where its files are."""
@@ -236,7 +243,9 @@ def require_pairs(scans: Cohort, labels: Cohort, kind: str = "image") -> None:
 
 def pair(scans: Cohort, labels: Cohort, case: str) -> tuple[Scan, Scan]:
     """One scan and its label, checked to lie on one grid."""
-    require_same_grid(scan := scans[case], label := labels[case])
+    scan = scans[case]
+    label = sliced_like(labels[case], scan)
+    require_same_grid(scan, label)
     return scan, label
 
 # %% ../../nbs/data/03_cohort.ipynb #5f3e390f

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['FIELD_LIMITS_MM', 'THICKNESS_LIMITS_MM', 'SMALLEST_HEAD_MM', 'HEAD_FIELD_MM', 'Grid', 'choose_grid',
-           'has_placeholder_geometry', 'size_is_guessed', 'pixel_size', 'shows_more', 'preflight']
+           'has_placeholder_geometry', 'size_is_guessed', 'pixel_size', 'shows_more', 'source_grid', 'preflight']
 
 # %% ../../nbs/data/04_grid.ipynb #a52bc84b
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
@@ -16,6 +17,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 from ..core.messages import RSAError, say
 from ..core.settings import GridSettings
 from .cohort import Cohort
+from .planes import STANDARD, Orientation, Plane, Slicing, as_plane, reference_for
 from .scans import Array, Scan, reoriented, voxel_size
 
 # %% ../../nbs/data/04_grid.ipynb #7b391c1e
@@ -26,6 +28,18 @@ class Grid(BaseModel, frozen=True):
     resize: NonNegativeInt  # if not 0, whole slices become squares with this side, whatever their size in mm
     window: tuple[PositiveInt, PositiveInt]
     field_mm: tuple[PositiveFloat, PositiveFloat]  # the source cohort's median field of view
+    # The defaults are what a bundle of format 1 means.
+    plane: Plane = "nearest-axial"
+    orientation: Orientation = STANDARD["axial"]  # the source cohort's, roughly
+
+    @property
+    def slicing(self) -> Slicing:
+        """How to slice a scan for this grid."""
+        return Slicing(self.plane, self.orientation)
+
+    def in_plane(self, plane: str | None) -> "Grid":
+        """This grid with the plane that a user asked for, if they did."""
+        return self if plane is None else self.model_copy(update={"plane": as_plane(plane)})
 
 
 def choose_grid(shapes: Sequence[Sequence[int]], pixels_mm: Sequence[Sequence[float]], settings: GridSettings) -> Grid:
@@ -83,6 +97,18 @@ def pixel_size(scan: Scan, spacing: float | None = None, grid: Grid | None = Non
 def shows_more(scan: Scan, grid: Grid, spacing: float | None = None) -> bool:
     """Whether a scan's slices cover over twice the area of the source's, and so show anatomy that no model has seen."""
     return math.prod(reoriented(scan).shape[1:] + pixel_size(scan, spacing, grid)) > 2 * math.prod(grid.field_mm)
+
+# %% ../../nbs/data/04_grid.ipynb #c272e53d
+def source_grid(
+    images: Cohort, labels: Cohort, settings: GridSettings, spacing: float | None = None, plane: str | None = None
+) -> Grid:
+    """The grid that suits a labelled source cohort."""
+    scans, chosen = images.geometries(), as_plane(plane)
+    orientation = reference_for([(scan.affine, scan.voxels.shape) for scan in scans], chosen)
+    scans = [replace(scan, slicing=Slicing(chosen, orientation)) for scan in scans]
+    shapes = [reoriented(scan).shape[1:] for scan in scans]
+    grid = choose_grid(shapes, [pixel_size(scan, spacing) for scan in scans], settings)
+    return grid.model_copy(update={"plane": chosen, "orientation": orientation})
 
 # %% ../../nbs/data/04_grid.ipynb #25988a40
 def preflight(cohort: Cohort, grid: Grid, spacing: float | None) -> None:

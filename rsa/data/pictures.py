@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from .labels import require_same_grid, tumour
-from .scans import Array, Scan, displayed, reoriented, voxel_size
+from .scans import Array, Scan, displayed, reoriented, sliced_like, voxel_size
 
 # %% ../../nbs/data/08_pictures.ipynb #a5f90e67
 def thumbnail(scan: Scan, at: int, marked: Array | None = None, side: int = 220) -> Array:
@@ -80,6 +80,7 @@ def show(scan: Scan, mask: Scan | None = None, slices: int = 3) -> Pictures:
         How many to show.
     """
     if mask is not None:
+        mask = sliced_like(mask, scan)
         require_same_grid(scan, mask)
     marked, count = None if mask is None else tumour(mask), len(reoriented(scan))
     shape = " × ".join(map(str, reoriented(scan).shape[::-1]))

@@ -69,7 +69,8 @@ def _sliced(
 ) -> Sliced:
     if not (labels := labels_within(folder)) and need_labels:
         raise RSAError(f"{folder / 'labels'} does not exist; its labels are needed {need_labels}")
-    cohort = slice_cohort(images, labels, grid, None, store)
+    labels = labels and labels.sliced(grid.slicing)
+    cohort = slice_cohort(images.sliced(grid.slicing), labels, grid, None, store)
     cohort = _chosen(cohort, labels, protocol) if labels else cohort
     if need_labels:
         _require_tumour(cohort, folder, protocol)
@@ -111,7 +112,7 @@ def open_study(folder: Path, name: str, settings: Settings, store: Store) -> Stu
     protocol, scoring = settings.protocol, "to score the methods"
     grid, source = read_source(cohorts["source"], labels, settings.grid, None, store)
     selecting = "to select slices (protocol_tumour_pixels)" if protocol.tumour_pixels else None
-    _require_tumour(source := _chosen(source, labels, protocol), folder / "source", protocol)
+    _require_tumour(source := _chosen(source, labels.sliced(grid.slicing), protocol), folder / "source", protocol)
     purpose = selecting if "test" in cohorts else scoring
     target = _sliced(folder / "target", cohorts["target"], grid, protocol, store, purpose)
     scored = _sliced(folder / "test", cohorts["test"], grid, protocol, store, scoring) if "test" in cohorts else target

@@ -103,6 +103,7 @@ def adapt(
     seed: int = 0,
     sequence: str | int | None = None,
     spacing: float | None = None,
+    plane: str | None = None,
     overwrite: bool = False,
     **changes: object,
 ) -> Bundle:
@@ -126,6 +127,8 @@ def adapt(
         Which sequence, series or channel to take, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
+    plane
+        `auto`, `axial`, `coronal` or `sagittal`, in place of the bundle's choice of the plane to slice in.
     overwrite
         Whether to replace the results of a different run.
     **changes
@@ -135,8 +138,8 @@ def adapt(
     if folder == source.folder:
         raise RSAError(f"{folder} is the source bundle, whose other parts would be lost; choose another --out")
     method = method or source.manifest.method
-    settings, grid = _settings_for(source, method, mode, changes), load_grid(source)
-    cohort, store = open_cohort(target, sequence=sequence), Store.beside(folder)
+    settings, grid = _settings_for(source, method, mode, changes), load_grid(source).in_plane(plane)
+    cohort, store = open_cohort(target, sequence=sequence).sliced(grid.slicing), Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
     chosen, models = find_method(method), load_models(source, find_method(method).parts)
     with store.claim(folder):
@@ -152,7 +155,8 @@ def adapt(
         say(f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({how}).")
         adapted = chosen.adapt(models, slices, Run(settings, seed, grid.window, store, mode))
         review = adapted.review() if chosen.reviews and adapted.review else None
-        kept = source.manifest.model_dump(include={"profile", "grid"})
+        kept = source.manifest.model_dump(include={"profile"})
+        kept["grid"] = grid.model_dump()
         manifest = Manifest(run=name, method=method, mode=mode, seed=seed, settings=settings, **kept)
         with leading() as leader:
             if leader:

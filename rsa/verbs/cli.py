@@ -37,7 +37,8 @@ _SHARED = {
     "profile": _option("P", "smoke, cpu, gpu or paper (default: gpu with a CUDA card, otherwise cpu)"),
     "seed": _option("N", "the seed of every random draw (default: 0)", type=int),
     "set": _option("NAME=VALUE", "change a setting of settings.ini", type=_assignment, action="append"),
-    "spacing": _option("MM", "the axial pixel size, where the headers' is wrong", type=float),
+    "spacing": _option("MM", "the size of a slice's pixels, where the headers' is wrong", type=float),
+    "plane": _option("PLANE", "auto, axial, coronal or sagittal; auto leaves thick slices as they were scanned"),
     "sequence": _option("NAME", "the sequence, DICOM series or channel to take, where there are several"),
     "label": _several("NAME", "the labels' values or names that are tumour"),
     "overwrite": _flag("replace results of ours that are from a different run, or were edited"),
@@ -58,7 +59,7 @@ _VERBS: dict[str, Command] = {
             "--out": _out("BUNDLE"),
             "--method": _several("M", f"the methods to train for, of {_METHODS} (default: rsa-plus)"),
         },
-        "profile label seed set sequence spacing overwrite",
+        "profile label seed set sequence spacing plane overwrite",
     ),
     "adapt": (
         "adapt a bundle to unlabelled scans",
@@ -70,7 +71,7 @@ _VERBS: dict[str, Command] = {
             "--mode": _option(None, "many epochs (the default), or one pass", choices=["centralized", "batch"]),
             "--masks": _option("MASKS", "in batch mode, a folder for the predictions made on the way"),
         },
-        "seed set sequence spacing overwrite",
+        "seed set sequence spacing plane overwrite",
     ),
     "segment": (
         "write masks, measurements and a report",
@@ -80,7 +81,7 @@ _VERBS: dict[str, Command] = {
             "--out": _out("MASKS"),
             "--dicom-seg": _flag("for DICOM scans, also write DICOM SEG files, which name the patient"),
         },
-        "sequence spacing overwrite",
+        "sequence spacing plane overwrite",
     ),
     "evaluate": (
         "score masks against labels",
@@ -89,7 +90,7 @@ _VERBS: dict[str, Command] = {
             "labels": _option("LABELS", "a folder of labels, or a cohort with labels/"),
             "--json": _flag("print JSON, with each patient's score"),
         },
-        "sequence label spacing",
+        "sequence label spacing plane",
     ),
 }
 

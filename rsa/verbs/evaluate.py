@@ -15,6 +15,7 @@ from ..core.threads import in_threads
 from ..data.cohort import Names, Scans, open_cohort, pair, require_pairs
 from ..data.grid import has_placeholder_geometry, pixel_size
 from ..data.labels import tumour
+from ..data.planes import Slicing, as_plane
 from ..data.scans import voxel_size
 from ..metrics import Score, Summary, score, slice_scores, summarise
 
@@ -53,7 +54,13 @@ class Scores:
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #a2d88e2a
 def evaluate(
-    masks: Scans, labels: Scans, *, sequence: str | int | None = None, label: Names = (), spacing: float | None = None
+    masks: Scans,
+    labels: Scans,
+    *,
+    sequence: str | int | None = None,
+    label: Names = (),
+    spacing: float | None = None,
+    plane: str | None = None,
 ) -> Scores:
     """Score masks against labels.
 
@@ -69,8 +76,11 @@ def evaluate(
         Which values or names in the labels are tumour, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
+    plane
+        `axial`, `coronal` or `sagittal`, to score slices of that plane. By default, a stack keeps its own.
     """
     predicted, truths = open_cohort(masks, "labels"), open_cohort(labels, "labels", sequence, label)
+    predicted = predicted.sliced(Slicing(as_plane(plane)))
     require_pairs(predicted, truths, "mask")
 
     def judge(case: str) -> tuple[list[Score], Score, bool]:

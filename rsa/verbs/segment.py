@@ -58,6 +58,7 @@ def segment(
     *,
     sequence: str | int | None = None,
     spacing: float | None = None,
+    plane: str | None = None,
     dicom_seg: bool = False,
     overwrite: bool = False,
 ) -> Cohort:
@@ -76,12 +77,15 @@ def segment(
         Which sequence, series or channel to take, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
+    plane
+        `auto`, `axial`, `coronal` or `sagittal`, in place of the bundle's choice of the plane to slice in.
     dicom_seg
         For DICOM scans, whether to write `dicom-seg/<case>.dcm` too. Those files name the patient.
     overwrite
         Whether to replace different results of the same names.
     """
     opened, cohort = Bundle.open(bundle), open_cohort(scans, sequence=sequence)
+    cohort = cohort.sliced(load_grid(opened).in_plane(plane).slicing)
     if dicom_seg and (out is None or cohort.layout != "DICOM" or spacing):
         raise RSAError(
             "--dicom-seg needs DICOM scans for its files to refer to, with their own spacing, and a folder to write to"

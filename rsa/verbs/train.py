@@ -19,8 +19,7 @@ from ..core.messages import RSAError, say
 from ..core.settings import GridSettings, load_settings, refuse_experiment_settings
 from ..core.store import Store, call_fingerprint
 from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort
-from ..data.grid import Grid, choose_grid, pixel_size
-from ..data.scans import reoriented
+from ..data.grid import Grid, source_grid
 from ..data.slices import Labelled, slice_cohort
 from ..methods import DEFAULT_METHOD, PARTS, find_method
 
@@ -38,13 +37,16 @@ def _labels_for(source: Scans, labels: Scans | None, sequence: str | int | None,
 
 
 def read_source(
-    images: Cohort, labels: Cohort, settings: GridSettings, spacing: float | None, store: Store
+    images: Cohort,
+    labels: Cohort,
+    settings: GridSettings,
+    spacing: float | None,
+    store: Store,
+    plane: str | None = None,
 ) -> tuple[Grid, Labelled]:
     """The grid that suits a labelled cohort, and all its slices on that grid."""
-    scans = images.geometries()
-    shapes, pixels = [reoriented(scan).shape[1:] for scan in scans], [pixel_size(scan, spacing) for scan in scans]
-    grid = choose_grid(shapes, pixels, settings)
-    source = slice_cohort(images, labels, grid, spacing, store)
+    grid = source_grid(images, labels, settings, spacing, plane)
+    source = slice_cohort(images.sliced(grid.slicing), labels, grid, spacing, store)
     if not any(example.label.any() for example in source.examples):
         raise RSAError(
             f"no source label marks a tumour that shows at {grid.pixel_mm:.2g} mm, so there is nothing to learn"
@@ -63,6 +65,7 @@ def train(
     sequence: str | int | None = None,
     label: Names = (),
     spacing: float | None = None,
+    plane: str | None = None,
     overwrite: bool = False,
     **changes: object,
 ) -> Bundle:
@@ -86,6 +89,8 @@ def train(
         Which values or names in the labels are tumour, where there are several.
     spacing
         A pixel size in mm to use in place of the headers'.
+    plane
+        `axial`, `coronal` or `sagittal`, to slice every scan in that plane. By default, a stack keeps its own.
     overwrite
         Whether to replace the bundle of a different run.
     **changes
@@ -99,7 +104,7 @@ def train(
     store, images = Store.beside(folder), open_cohort(source, sequence=sequence)
     marks = _labels_for(source, labels, sequence, label)
     with store.claim(folder):
-        grid, labelled = read_source(images, marks, settings.grid, spacing, store)
+        grid, labelled = read_source(images, marks, settings.grid, spacing, store, plane)
         name = call_fingerprint("rsa.verbs.train.train", labelled, grid, methods[0], parts, profile, settings, seed)
         if bundle := finished(folder, name, overwrite):
             say("This training is already finished.")

@@ -19,7 +19,7 @@ import rsa
 from .contract import Mode, Models, Run
 from .core.bundle import Bundle
 from .core.messages import without_remarks
-from .core.settings import load_settings, override
+from .core.settings import override
 from .core.store import Store
 from .data.cohort import open_cohort
 from .data.phantom import patient
@@ -31,6 +31,7 @@ from .paper.experiment import Experiment, open_experiment
 from .paper.study import phantom_folder
 from .plots import gallery
 from .plus.slabs import by_scan
+from .profiles import load_settings, settings_of
 from .verbs.train import train
 
 # %% ../nbs/12_lessons.ipynb #a55d423d
@@ -97,6 +98,6 @@ def lesson(*methods: str) -> Lesson:
     study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
     with without_remarks():
         bundle = train(study / "source", out, method=methods, profile=profile, overwrite=True)
-    manifest = bundle.manifest
-    run = Run(manifest.settings, manifest.seed, load_grid(bundle).window, Store.beside(bundle.folder))
-    return Lesson(folder, study, bundle, load_models(bundle, manifest.parts), run)
+    manifest, settings = bundle.manifest, settings_of(bundle)
+    run = Run(settings, manifest.seed, load_grid(bundle).window, Store.beside(bundle.folder))
+    return Lesson(folder, study, bundle, load_models(bundle, manifest.parts, settings), run)

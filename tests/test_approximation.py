@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 
-from rsa.approximation import choose, inconsistency, refine
+from rsa.approximation import SelectSettings, choose, inconsistency, refine
 from rsa.contract import Run, unpack
 from rsa.core.device import generator, place, seeded
-from rsa.core.settings import SelectSettings, load_settings
 from rsa.data.slices import Example, Slice
 from rsa.evidential import EvidentialUNet, predict
 from rsa.finetune import NothingAccepted, finetune_by_batch, finetune_centralized
+from rsa.profiles import load_settings
 
 
 def strips(*rows):

@@ -22,6 +22,7 @@ from rsa.core.settings import override
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import to_slices
 from rsa.methods import METHODS, load_grid, load_models
+from rsa.profiles import settings_of
 
 BASELINES = [name for name in METHODS if name not in ("source-only", "rsa", "source-only-plus", "rsa-plus")]
 LEARNERS = [name for name in BASELINES if name not in ("bn", "fsm")]
@@ -35,7 +36,7 @@ def equipped(study, bundle):
 @pytest.fixture
 def models(equipped, monkeypatch):
     monkeypatch.setenv("RSA_PRECISION", "fp32")
-    return load_models(equipped, equipped.manifest.parts)
+    return load_models(equipped, equipped.manifest.parts, settings_of(equipped))
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def images(target):
 
 @pytest.fixture
 def settings(equipped):
-    return lambda **changes: override(equipped.manifest.settings, {"stream_batch_size": 4} | changes)
+    return lambda **changes: override(settings_of(equipped), {"stream_batch_size": 4} | changes)
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rsa.core.device import generator
-from rsa.core.settings import load_settings
 from rsa.edges import canny, source_edges, target_edges
+from rsa.profiles import load_settings
 
 PAPER = load_settings("paper")
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from scipy import stats
 
-from rsa.core.settings import load_settings
 from rsa.evidential import NIG, EvidentialUNet, evidential_loss, nig_loss, segmentation_loss, uncertainty_loss
+from rsa.profiles import load_settings
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import torch
 
 import rsa
 from rsa.contract import Adapted, Method
-from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.labels import tumour
 from rsa.methods import METHODS
@@ -24,6 +23,7 @@ from rsa.paper.experiment import open_experiment
 from rsa.paper.figures import draw_overview, draw_results
 from rsa.paper.published import published_columns, published_method
 from rsa.paper.study import is_vs_seg, score_cohort
+from rsa.profiles import load_settings
 from rsa.report.tables import SCORE_COLUMNS, Column, Table, over_seeds
 
 

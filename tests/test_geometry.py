@@ -9,7 +9,6 @@ import torch
 
 from rsa import RSAError, Scan
 from rsa.core.device import generator
-from rsa.core.settings import load_settings
 from rsa.data.augment import Sampler, augment
 from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid, choose_grid, preflight
@@ -18,6 +17,7 @@ from rsa.data.phantom import patient
 from rsa.data.scans import from_reoriented, reoriented, voxel_size
 from rsa.data.slices import Example, to_mask, to_slices
 from rsa.data.volumes import from_nifti, read_scan, write_scan
+from rsa.profiles import load_settings
 
 GRID = Grid(pixel_mm=1.4, resize=0, window=(48, 80), field_mm=(67.2, 112))
 

@@ -15,12 +15,12 @@ import torch
 
 import rsa
 from rsa.contract import Prediction
-from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.phantom import patient
 from rsa.data.scans import reoriented
 from rsa.data.volumes import from_nifti, write_scan
 from rsa.methods import METHODS
+from rsa.profiles import load_settings
 from rsa.report.doubts import assess
 from rsa.report.measurements import Measures, measure
 

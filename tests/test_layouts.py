@@ -10,9 +10,9 @@ import pytest
 from matplotlib.image import imread
 
 import rsa
-from rsa.core.settings import load_settings
 from rsa.data.cohort import labels_within, open_cohort
 from rsa.data.labels import tumour
+from rsa.profiles import load_settings
 from rsa.verbs import cli
 
 CLASSES = np.repeat(np.arange(5, dtype=np.uint8), [226, 2, 4, 8, 16]).reshape(16, 16, 1).repeat(2, axis=2)

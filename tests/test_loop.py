@@ -4,8 +4,8 @@ import torch
 from rsa import RSAError
 from rsa.core.device import generator, place, seeded
 from rsa.core.loop import fit
-from rsa.core.optimisers import Muon
-from rsa.core.settings import StepSettings, load_settings
+from rsa.core.optimisers import Muon, StepSettings
+from rsa.profiles import load_settings
 
 
 def test_muon_agrees_with_pytorchs_on_a_matrix():

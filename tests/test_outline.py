@@ -5,12 +5,12 @@ import pytest
 import torch
 from scipy import ndimage
 
-from rsa.core.settings import load_settings
 from rsa.data.labels import tumour
 from rsa.data.phantom import VOXEL_MM, patient
 from rsa.data.scans import reoriented
 from rsa.metrics import dice
 from rsa.plus.outline import flow, outline
+from rsa.profiles import load_settings
 
 RULE = load_settings("cpu").outline
 

@@ -7,11 +7,11 @@ import rsa
 from rsa.controlnet import Translator, train_controlnet, translate
 from rsa.core.device import generator, place, seeded
 from rsa.core.loop import fit
-from rsa.core.settings import load_settings
 from rsa.data.grid import choose_grid
 from rsa.data.slices import Example
 from rsa.diffusion import make_denoiser, train_ddpm
 from rsa.evidential import EvidentialUNet, train_segmenter
+from rsa.profiles import load_settings
 
 ONE_STEP = {
     f"{stage}_{name}": n

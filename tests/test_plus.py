@@ -1,5 +1,7 @@
 """RSA+: its inputs, its votes, and what the adapted model does with none, one or two tumours."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,6 @@ from torch.nn import functional as F
 import rsa
 from rsa.contract import Run, arrivals
 from rsa.core.device import generator
-from rsa.core.settings import load_settings
 from rsa.core.store import Store
 from rsa.data import contrast
 from rsa.data.cohort import open_cohort
@@ -20,10 +21,11 @@ from rsa.data.slices import Slice, to_slices
 from rsa.methods import load_grid, load_models
 from rsa.plus.generalist import predict_mirrored
 from rsa.plus.method import adapt_plus
-from rsa.plus.painter import brushwork, paint, ranked_edges
+from rsa.plus.painter import paint, ranked_edges
 from rsa.plus.slabs import Slabs, by_scan, neighbours, split_slabs
 from rsa.plus.student import admit
 from rsa.plus.votes import Votes, agreement
+from rsa.profiles import load_settings, settings_of
 
 CPU = load_settings("cpu")
 
@@ -34,7 +36,7 @@ def stack(case, positions, thickness):
 
 @pytest.fixture(scope="module")
 def models(plus_bundle):
-    return load_models(plus_bundle, plus_bundle.manifest.parts)
+    return load_models(plus_bundle, plus_bundle.manifest.parts, settings_of(plus_bundle))
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +117,7 @@ def test_the_gate_takes_the_better_half_all_of_a_few_and_never_an_empty_scan():
 
 def test_generations_do_not_depend_on_the_batch(models, scans, plus_bundle, monkeypatch):
     monkeypatch.setenv("RSA_PRECISION", "fp32")
-    how = brushwork(plus_bundle.manifest.settings)
+    how = ((0.5, 0.8), 2)
     whole = paint(models["painter"], scans[0], *how, 0)
     monkeypatch.setattr("rsa.core.device._BATCH_PIXELS", dict.fromkeys(["cpu", "cuda", "mps"], 1))
     assert torch.allclose(paint(models["painter"], scans[0], *how, 0), whole, atol=1e-3)
@@ -123,16 +125,18 @@ def test_generations_do_not_depend_on_the_batch(models, scans, plus_bundle, monk
 
 
 def test_the_generalist_reads_the_neighbours_and_treats_left_and_right_alike(models, scans):
-    plain = predict_mirrored(models["generalist"], scans[0], 3)[0]
-    mirrored = predict_mirrored(
-        models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]], 3
-    )[0]
+    plain = predict_mirrored(models["generalist"], scans[0])[0]
+    mirrored = predict_mirrored(models["generalist"], [each._replace(image=each.image.flip(-1)) for each in scans[0]])[
+        0
+    ]
     assert torch.allclose(mirrored.flip(-1), plain, atol=1e-5)
-    assert (predict_mirrored(models["generalist"], scans[0], 0)[0] - plain).abs().max() > 0.02
+    blinkered = deepcopy(models["generalist"])
+    blinkered.reach_mm = 0
+    assert (predict_mirrored(blinkered, scans[0])[0] - plain).abs().max() > 0.02
 
 
 def test_in_batch_mode_no_prediction_owes_anything_to_a_later_scan(models, scans, plus_bundle, tmp_path):
-    run = Run(plus_bundle.manifest.settings, 0, load_grid(plus_bundle).window, Store(tmp_path), "batch")
+    run = Run(settings_of(plus_bundle), 0, load_grid(plus_bundle).window, Store(tmp_path), "batch")
     (first,), _ = arrivals(2, 1, 0)
     both = torch.stack(adapt_plus(models, scans[0] + scans[1], run).online).chunk(2)[first]
     assert both.any() and torch.equal(both, torch.stack(adapt_plus(models, scans[first], run).online))

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import rsa
-from rsa.core.settings import NAMES, load_settings
 from rsa.methods import METHODS
+from rsa.profiles import NAMES, load_settings
 from rsa.verbs import cli, reproduce
 
 ROOT = Path(__file__).parents[1]

@@ -11,10 +11,10 @@ import torch
 
 import rsa
 from rsa.core.device import weights
-from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.paper.parts import _ranking
 from rsa.plus.review import warn
+from rsa.profiles import load_settings
 from rsa.report.adaptation import report_folder
 from rsa.verbs import cli
 

@@ -15,7 +15,7 @@ from rsa.core import checkpoint
 from rsa.core.checkpoint import checkpoints_in, load_tensors
 from rsa.core.files import claimed
 from rsa.core.loop import fit
-from rsa.core.settings import load_settings
+from rsa.profiles import load_settings
 
 BRIEF = {"profile": "smoke", "segmenter_steps": 12, "generalist_steps": 12, "painter_steps": 12}
 

@@ -15,12 +15,12 @@ from rsa.core import memory
 from rsa.core.checkpoint import save_tensors
 from rsa.core.cuda_graph import repays_compiling
 from rsa.core.device import device, generator
-from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import Example, to_slices
 from rsa.diffusion import train_ddpm
 from rsa.evidential import EvidentialUNet, train_segmenter
 from rsa.methods import load_grid, load_models
+from rsa.profiles import load_settings, settings_of
 from rsa.verbs import cli
 from rsa.verbs.benchmark import differences
 
@@ -31,9 +31,11 @@ EXAMPLES = [Example(image, image > 0.7) for image in IMAGES]
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp32", 1e-4)])
 def test_trained_networks_give_the_plain_output(study, bundle, plus_bundle, monkeypatch, precision, tolerance):
     monkeypatch.setenv("RSA_PRECISION", precision)
-    models = load_models(bundle, ["segmenter", "translator"]) | load_models(plus_bundle, ["painter"])
+    models = load_models(bundle, ["segmenter", "translator"], settings_of(bundle)) | load_models(
+        plus_bundle, ["painter"], settings_of(plus_bundle)
+    )
     slices = to_slices(open_cohort(study / "source")["source-00"], load_grid(bundle))[10:18]
-    apart = differences(models, slices, bundle.manifest.settings)
+    apart = differences(models, slices, settings_of(bundle))
     assert len(apart) == 3 and max(apart.values()) < tolerance
 
 

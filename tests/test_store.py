@@ -7,10 +7,10 @@ import torch
 import rsa
 from rsa.core import store
 from rsa.core.device import generator, weights
-from rsa.core.settings import load_settings
 from rsa.core.store import Store, call_fingerprint, fingerprint
 from rsa.data.slices import image_slices
 from rsa.evidential import EvidentialUNet
+from rsa.profiles import load_settings
 
 VOXELS = torch.rand(2, 8, 8, generator=generator(0)).numpy()
 

@@ -4,12 +4,12 @@ import torch
 from rsa.approximation import generate
 from rsa.controlnet import Translator, train_controlnet
 from rsa.core.device import generator, seeded
-from rsa.core.settings import load_settings
 from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid
 from rsa.data.slices import Example, to_slices
 from rsa.diffusion import ddim, diffusion_loss, draw_noise, fold, make_denoiser, noise_process, train_ddpm, unfold
 from rsa.methods import load_models
+from rsa.profiles import load_settings, settings_of
 
 TARGETS = [("linear", "noise"), ("cosine", "v"), ("cosine", "image")]
 
@@ -76,7 +76,7 @@ def test_training_leaves_the_locked_network_bit_identical_and_makes_edges_matter
 
 def test_generations_depend_on_the_slice_and_seed_but_not_on_the_batch(study, bundle, monkeypatch):
     monkeypatch.setenv("RSA_PRECISION", "fp32")
-    settings, model = bundle.manifest.settings, load_models(bundle, ["translator"])["translator"]
+    settings, model = settings_of(bundle), load_models(bundle, ["translator"], settings_of(bundle))["translator"]
     slices = to_slices(open_cohort(study / "target")["target-00"], Grid(**bundle.manifest.grid))
 
     def drawn(some, seed=0):
@@ -90,7 +90,7 @@ def test_generations_depend_on_the_slice_and_seed_but_not_on_the_batch(study, bu
 
 
 def test_each_edge_map_is_encoded_once(study, bundle):
-    settings, model = bundle.manifest.settings, load_models(bundle, ["translator"])["translator"]
+    settings, model = settings_of(bundle), load_models(bundle, ["translator"], settings_of(bundle))["translator"]
     slices, encoded = to_slices(open_cohort(study / "target")["target-00"], Grid(**bundle.manifest.grid))[:5], []
     model.edge_encoder.register_forward_hook(lambda module, inputs, output: encoded.append(len(output)))
     generate(model, slices, settings.target_edges, settings.sampler, 0)

@@ -18,8 +18,7 @@ from .cuda_graph import ahead, compiled, repays_compiling, replayed
 from .device import autocast, device, generator, place, within_memory
 from .distributed import add_up, own_rows
 from .messages import RSAError, launched_as, progress, say
-from .optimisers import learning_rate, make_optimisers
-from .settings import StepSettings
+from .optimisers import StepSettings, learning_rate, make_optimisers
 
 # %% ../../nbs/core/05_loop.ipynb #4d84b2f1
 Loss = Callable[..., Tensor | None]

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..contract import Mode, Models, Run, segmenter_probabilities
+from ..contract import Method, Mode, Models, Run, predict_scan
 from ..core.device import default_profile
 from ..core.files import Location, output_folder
 from ..core.messages import RSAError, say
-from ..core.settings import Settings, load_settings, override
+from ..core.settings import Settings, override
 from ..core.store import Store, call_fingerprint
 from ..data.grid import has_placeholder_geometry
 from ..data.slices import Labelled
@@ -27,6 +27,7 @@ from ..metrics import Summary
 from .record import Record, begin, holds_run
 from .study import Study, counts_note, open_study, phantom_folder, score_cohort
 from ..plus.slabs import scan_by_scan
+from ..profiles import Profile, load_settings
 
 # %% ../../nbs/paper/03_experiment.ipynb #38454521
 @dataclass(frozen=True, repr=False)
@@ -36,7 +37,7 @@ class Experiment:
     study: Study
     out: Path
     profile: str
-    settings: Settings
+    settings: Profile
     seeds: range
     store: Store
     unadapted: set[tuple[str, Mode, int]] = field(default_factory=set)  # the (method, mode, seed) that accepted nothing
@@ -55,6 +56,11 @@ class Experiment:
                 self._models[part, own_seed] = assemble(part, self.settings, state)
         return {part: self._models[key] for part, key in keys.items()}
 
+    def segment(self, method: Method, models: Models, settings: Settings) -> Sequence[Tensor]:
+        """The probabilities that `rsa segment` would cut, for each of the scored slices."""
+        grid, scored = self.study.grid, self.study.scored.slices
+        return scan_by_scan(lambda scan: predict_scan(method, models, scan, settings, grid).tumour, scored)
+
     def predictions(self, name: str, run: Run) -> Sequence[Tensor]:
         """A method's probabilities for the scored slices."""
         method, study = find_method(name), self.study
@@ -63,10 +69,9 @@ class Experiment:
             adapted = method.adapt(models, (study.scored if run.mode == "batch" else study.target).slices, run)
         except NothingAccepted:
             self.unadapted.add((name, run.mode, run.seed))
-            return segmenter_probabilities(models, study.scored.slices)
+            return self.segment(find_method(method.unadapted), models, run.settings)
         if run.mode == "centralized":
-            scored = study.scored.slices
-            return scan_by_scan(lambda scan: method.predict(adapted.models, scan, run.settings).tumour, scored)
+            return self.segment(method, adapted.models, run.settings)
         if adapted.online is None:
             raise RSAError(f"{name} makes no predictions on the way, so it has no batch mode")
         return adapted.online
@@ -78,11 +83,12 @@ class Experiment:
 
     def supervised(self, seed: int) -> Sequence[Tensor] | None:
         """Target-only: the same from a segmenter trained on the target's labels. None if that would be no fair test."""
-        target, scored = self.study.target, self.study.scored
+        target = self.study.target
         if not self.can_supervise():
             return None
         state = PARTS["segmenter"].train(Labelled(target.slices, target.examples), self.run(seed))
-        return segmenter_probabilities({"segmenter": assemble("segmenter", self.settings, state)}, scored.slices)
+        models = {"segmenter": assemble("segmenter", self.settings, state)}
+        return self.segment(find_method("source-only"), models, self.settings)
 
     def score(self, what: str, seed: int, probabilities: Sequence[Tensor]) -> dict[str, Summary]:
         """Score predictions for the scored slices, and tell the user."""

@@ -22,7 +22,7 @@ from ..core.device import device
 from ..core.files import Location, write_file
 from ..core.messages import RSAError
 from ..core.outputs import Output
-from ..core.settings import Settings
+from ..profiles import Profile
 
 # %% ../../nbs/paper/02_record.ipynb #a0ddb8b5
 def _versions() -> dict[str, str]:
@@ -54,7 +54,7 @@ class Record(BaseModel, frozen=True):
     seeds: list[int]
     versions: dict[str, str] = Field(default_factory=_versions)
     hardware: dict[str, str | int | None] = Field(default_factory=hardware)
-    settings: Settings
+    settings: Profile
 
 # %% ../../nbs/paper/02_record.ipynb #49f04461
 _RESULT = re.compile(r"(table\d|figure\d|sweep|claims|parts|agreement)\.(csv|md|tex|png|pdf|ipynb)|run\.json")

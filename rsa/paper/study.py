@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..core.files import publish, staging
 from ..core.messages import RSAError, listed, say
-from ..core.settings import ProtocolSettings, Settings
+from ..core.settings import Settings
 from ..core.store import Store, call_fingerprint
 from ..core.threads import in_threads
 from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
@@ -30,6 +30,7 @@ from ..data.slices import Example, Labelled, Slice, slice_cohort, to_mask
 from ..data.vs_seg import patient_number
 from ..metrics import Summary, score, slice_scores, summarise
 from ..plus.slabs import by_scan
+from ..profiles import ProtocolSettings
 from ..verbs.train import read_source
 
 # %% ../../nbs/paper/01_study.ipynb #6bc160d9

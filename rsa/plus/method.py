@@ -17,15 +17,15 @@ from ..contract import Adapted, Models, Prediction, Run, arrivals
 from ..core.checkpoint import Tensors
 from ..core.distributed import shared_out
 from ..core.messages import say
-from ..core.settings import OutlineSettings, Settings, StudentSettings, VoteSettings
+from ..core.settings import Settings
 from ..data.slices import Slice
 from .generalist import Generalist, predict_mirrored
-from .outline import outline
-from .painter import brushwork, paint
+from .outline import OutlineSettings, outline
+from .painter import paint
 from .review import Case, review
 from .slabs import by_scan, neighbours, volume
-from .student import admit, confidence, train_student
-from .votes import Votes, poll
+from .student import StudentSettings, admit, confidence, train_student
+from .votes import Votes, VoteSettings, poll
 
 # %% ../../nbs/plus/01_method.ipynb #98faf563
 def outline_votes(votes: Votes, scan: Sequence[Slice], vote: VoteSettings, rule: OutlineSettings) -> Tensors:
@@ -44,7 +44,7 @@ def label_scan(models: Models, scan: Sequence[Slice], run: Run) -> Case:
 # %% ../../nbs/plus/01_method.ipynb #63252d8d
 def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
     """RSA+'s prediction for one scan."""
-    gamma, u = predict_mirrored(models["generalist"], scan, settings.slab.reach_mm)
+    gamma, u = predict_mirrored(models["generalist"], scan)
     tumour = outline(gamma, volume(scan), scan[0].spacing, settings.outline)
     return Prediction(tumour[:, None], gamma[:, None], u[:, None])
 
@@ -104,8 +104,10 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
         return run.stage(read_with, student, scan, settings)["tumour"][:, 0] > 0.5
 
     def repaint(scan: Sequence[Slice], at: int) -> Tensor:
-        near = sorted(set(neighbours(scan, settings.slab.reach_mm)[at]))
-        slab = paint(models["painter"], [scan[index] for index in near], *brushwork(settings), run.seed)
+        near = sorted(set(neighbours(scan, models["painter"].reach_mm)[at]))
+        slab = paint(
+            models["painter"], [scan[index] for index in near], settings.vote.edge_shares, settings.vote.steps, run.seed
+        )
         return slab[:, near.index(at)]
 
     report = {"slices": len(target), "accepted_slices": used, "accepted_scans": len(admitted)}

@@ -14,6 +14,7 @@ from ..contract import Prediction
 from ..core.bundle import Bundle
 from ..core.files import all_or_none
 from ..core.messages import RSAError, say
+from ..core.settings import Settings
 from ..core.threads import in_threads
 from ..data.cohort import Cohort
 from ..data.dicom.series import Series
@@ -81,6 +82,7 @@ def _outdates_seg(mask: Scan, folder: Path) -> bool:
 def hand_over(
     predictions: Iterable[tuple[Scan, Prediction]],
     bundle: Bundle,
+    settings: Settings,
     cohort: Cohort,
     folder: Path,
     spacing: float | None,
@@ -102,7 +104,7 @@ def hand_over(
             write_seg(mask, series, scratch / "dicom-seg" / f"{case}.dcm")
         stale = not dicom_seg and _outdates_seg(mask, folder)
         guessed, pixel = size_is_guessed(scan, grid, spacing), pixel_size(scan, spacing, grid)
-        finding = assess(case, prediction, measure(scan, mask, spacing), guessed, bundle.manifest.settings.doubt)
+        finding = assess(case, prediction, measure(scan, mask, spacing), guessed, settings.doubt)
         pictures = views(scan, mask, uncertainty, pixel)
         return Delivered(finding, pictures, is_oriented(scan), shows_more(scan, grid, spacing), stale)
 

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.outputs import Output
-from ..core.settings import ProtocolSettings
 from ..metrics import Summary
+from ..profiles import ProtocolSettings
 
 # %% ../../nbs/report/06_tables.ipynb #0b471abc
 class Figure(NamedTuple):

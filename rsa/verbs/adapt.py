@@ -16,27 +16,22 @@ import torch
 from torch import Tensor
 
 from ..contract import Adapted, Mode, Review, Run
-from ..core.bundle import Bundle, Manifest, finished, write_bundle
+from ..core.bundle import Bundle, Manifest, StoredSettings, finished, write_bundle
 from ..core.device import device, precision, weights
 from ..core.distributed import leading
 from ..core.files import Location, output_folder
 from ..core.messages import RSAError, say
-from ..core.settings import NAMES, Settings, override, refuse_experiment_settings
+from ..core.settings import Settings, override
 from ..core.store import Store, call_fingerprint, can_fingerprint
 from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.scans import Scan
 from ..data.slices import Slice, slice_cohort, to_mask
 from ..data.writing import existing_files, require_apart, write_cohort
-from ..methods import find_method, load_grid, load_models
+from ..methods import describe, find_method, load_grid, load_models
+from ..profiles import refuse_experiment_settings, refuse_source_settings, settings_of, settings_to_store
 from ..report.adaptation import check_report_folder, discard_report, has_report, write_report
 
 # %% ../../nbs/verbs/02_adapt.ipynb #a4963c85
-_FIXED = (
-    *("grid", "source_augment", "source_edges", "denoiser", "ddpm", "controlnet", "segmenter", "fisher"),
-    *("slab", "plus_augment", "contrast", "generalist", "painter"),
-)
-
-
 def _settings_for(bundle: Bundle, method: str, mode: Mode, changes: Mapping[str, object]) -> Settings:
     if mode not in get_args(Mode):
         raise RSAError(f"unknown mode {mode!r}; choose from {', '.join(get_args(Mode))}")
@@ -49,10 +44,8 @@ def _settings_for(bundle: Bundle, method: str, mode: Mode, changes: Mapping[str,
                 f"use a bundle made by `rsa train SOURCE --out BUNDLE --method {method}`"
             )
     refuse_experiment_settings(changes)
-    for name in changes:
-        if name in NAMES and NAMES[name][0] in _FIXED:
-            raise RSAError(f"{name} was fixed when the bundle was trained; give it to `rsa train` instead")
-    return override(bundle.manifest.settings, changes)
+    refuse_source_settings(changes)
+    return override(settings_of(bundle), changes)
 
 # %% ../../nbs/verbs/02_adapt.ipynb #08ed0f3a
 def _masks_folder(masks: Location, mode: Mode, cohort: Cohort) -> Path:
@@ -141,7 +134,7 @@ def adapt(
     settings, grid = _settings_for(source, method, mode, changes), load_grid(source).in_plane(plane)
     cohort, store = open_cohort(target, sequence=sequence).sliced(grid.slicing), Store.beside(folder)
     masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
-    chosen, models = find_method(method), load_models(source, find_method(method).parts)
+    chosen, models = find_method(method), load_models(source, find_method(method).parts, settings)
     with store.claim(folder):
         slices = slice_cohort(cohort, None, grid, spacing, store).slices
         # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
@@ -155,9 +148,16 @@ def adapt(
         say(f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({how}).")
         adapted = chosen.adapt(models, slices, Run(settings, seed, grid.window, store, mode))
         review = adapted.review() if chosen.reviews and adapted.review else None
-        kept = source.manifest.model_dump(include={"profile"})
-        kept["grid"] = grid.model_dump()
-        manifest = Manifest(run=name, method=method, mode=mode, seed=seed, settings=settings, **kept)
+        manifest = Manifest(
+            run=name,
+            method=method,
+            mode=mode,
+            seed=seed,
+            networks={part: describe(model) for part, model in adapted.models.items()},
+            settings=StoredSettings.model_validate(settings_to_store(settings, adapted.models, method)),
+            grid=grid.model_dump(),
+            **source.manifest.model_dump(include={"profile", "classes", "facts"}),
+        )
         with leading() as leader:
             if leader:
                 _write_result(folder, manifest, adapted, review, overwrite)

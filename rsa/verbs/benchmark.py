@@ -26,7 +26,7 @@ from ..core.bundle import made_with
 from ..core.cuda_graph import repays_compiling
 from ..core.device import default_profile, device, place, seeded, weights
 from ..core.messages import as_columns, as_markdown, progress
-from ..core.settings import Settings, load_settings
+from ..core.settings import Settings
 from ..core.store import Store
 from ..core.timing import Timed, rate, variables
 from ..data.cohort import Cohort, open_cohort
@@ -43,9 +43,10 @@ from ..methods import PARTS, assemble
 from ..paper.record import hardware
 from ..plus.generalist import predict_mirrored, train_generalist
 from ..plus.method import outline_votes, plus_rule
-from ..plus.painter import brushwork, paint, train_painter
+from ..plus.painter import paint, train_painter
 from ..plus.student import train_student
 from ..plus.votes import Votes
+from ..profiles import load_settings
 from .evaluate import evaluate
 
 # %% ../../nbs/verbs/09_benchmark.ipynb #1334cd95
@@ -133,7 +134,7 @@ def _translations(bench: Bench) -> Iterator[Stage]:
         return generate(model, slices[:count], settings.target_edges, how, 0)["images"]
 
     def repaint(count: int) -> Tensor:
-        return paint(models["painter"], slices[:count], *brushwork(settings), 0)
+        return paint(models["painter"], slices[:count], settings.vote.edge_shares, settings.vote.steps, 0)
 
     few = (0, min(len(slices), max(3, 128 // sampler.steps)))
     slow = partial(redraw, translator, PLAIN_STEPS)
@@ -167,7 +168,7 @@ def _others(bench: Bench) -> list[Stage]:
         """All but the painting. The truth stands in for the votes, which random weights do not give."""
         for _ in settings.vote.edge_shares:
             predict(models["segmenter"], [each.image for each in slices])
-        predict_mirrored(models["generalist"], slices, settings.slab.reach_mm)
+        predict_mirrored(models["generalist"], slices)
         outline_votes(Votes(truth, truth, 1), slices, settings.vote, settings.outline)
 
     def segment(count: int) -> None:
@@ -204,7 +205,7 @@ def differences(models: Models, slices: Any, settings: Settings) -> dict[str, fl
         drawn = generate(models["translator"], slices, settings.target_edges, settings.sampler, 0)
         return {
             "RSA's generations": drawn["images"] / 255,
-            "RSA+'s generations": paint(models["painter"], slices, *brushwork(settings), 0),
+            "RSA+'s generations": paint(models["painter"], slices, settings.vote.edge_shares, settings.vote.steps, 0),
             "probabilities": torch.stack(predict(models["segmenter"], [each.image for each in slices])[0]),
         }
 

@@ -171,8 +171,9 @@ def _run(request: Namespace) -> str:
     changes = dict(arguments.pop("set", []))
     if changes:
         from rsa.core.settings import require_known
+        from rsa.profiles import Profile
 
-        require_known(changes)
+        require_known(Profile, changes)
     if command == "check":
         return _check(arguments)
     result = getattr(rsa, "make_phantom" if command == "phantom" else command)(**arguments, **changes)

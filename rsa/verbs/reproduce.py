@@ -21,10 +21,10 @@ from papermill import PapermillExecutionError, execute_notebook
 import rsa
 from ..core.files import Location, output_folder
 from ..core.messages import RSAError, launched_as, say
-from ..core.settings import NAMES
 from ..core.store import Store
 from ..paper.claims import TESTS
 from ..paper.experiment import open_experiment
+from ..profiles import NAMES
 
 # %% ../../nbs/verbs/08_reproduce.ipynb #4800fbda
 def _kernel_manager(sockets: str) -> type[AsyncKernelManager]:

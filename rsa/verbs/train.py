@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..contract import Run
-from ..core.bundle import Bundle, Manifest, finished, write_bundle
+from ..core.bundle import Bundle, Manifest, StoredSettings, finished, write_bundle
 from ..core.device import default_profile, device, precision
 from ..core.distributed import leading
 from ..core.files import Location, output_folder
 from ..core.messages import RSAError, say
-from ..core.settings import GridSettings, load_settings, refuse_experiment_settings
 from ..core.store import Store, call_fingerprint
 from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort
-from ..data.grid import Grid, source_grid
+from ..data.grid import Grid, GridSettings, source_grid
 from ..data.slices import Labelled, slice_cohort
-from ..methods import DEFAULT_METHOD, PARTS, find_method
+from ..methods import DEFAULT_METHOD, PARTS, assemble, describe, find_method
+from ..profiles import load_settings, refuse_experiment_settings, settings_to_store
 
 # %% ../../nbs/verbs/01_train.ipynb #70787cb7
 def _labels_for(source: Scans, labels: Scans | None, sequence: str | int | None, label: Names) -> Cohort:
@@ -115,7 +115,14 @@ def train(
         )
         trained = {part: PARTS[part].train(labelled, Run(settings, seed, grid.window, store)) for part in parts}
         manifest = Manifest(
-            run=name, method=methods[0], profile=profile, seed=seed, settings=settings, grid=grid.model_dump()
+            run=name,
+            method=methods[0],
+            profile=profile,
+            seed=seed,
+            networks={part: describe(assemble(part, settings, state)) for part, state in trained.items()},
+            classes=[structure._asdict() for structure in settings.classes],
+            grid=grid.model_dump(),
+            settings=StoredSettings.model_validate(settings_to_store(settings, parts, methods[0])),
         )
         with leading() as leader:
             if leader:

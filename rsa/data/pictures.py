@@ -14,8 +14,9 @@ from html import escape
 import cv2
 import numpy as np
 
+from .intensity import displayed
 from .labels import require_same_grid, tumour
-from .scans import Array, Scan, displayed, reoriented, sliced_like, voxel_size
+from .scans import Array, Scan, reoriented, sliced_like, voxel_size
 
 # %% ../../nbs/data/08_pictures.ipynb #a5f90e67
 def thumbnail(scan: Scan, at: int, marked: Array | None = None, side: int = 220) -> Array:

@@ -22,6 +22,7 @@ from ..core.threads import in_threads
 from .classes import TUMOUR, Classes, class_masks, label_values
 from .cohort import Cohort, pair, require_pairs
 from .grid import Grid, pixel_size, preflight
+from .intensity import Range, scaled
 from .labels import tumour
 from .scans import Array, Scan, from_reoriented, reoriented, voxel_size
 from .volumes import require_within_limits
@@ -39,12 +40,9 @@ def _resample(volume: Array, shape: Sequence[int]) -> Tensor:
     return F.interpolate(slices, tuple(shape), mode="bilinear", antialias=True)
 
 
-def image_slices(voxels: Array, shape: tuple[int, int]) -> Tensors:
-    """Axial voxels, scaled to [0, 1] and resampled to (slice, 1, *shape)."""
-    finite = voxels[np.isfinite(voxels)]
-    low, high = np.percentile(finite.astype(np.float32), [0.5, 99.5]).tolist() if finite.size else (0, 0)
-    scaled = (voxels.astype(np.float32) - low) / (high - low or 1)
-    return {"images": _resample(np.nan_to_num(scaled.clip(0, 1), copy=False), shape).half()}
+def image_slices(voxels: Array, shape: tuple[int, int], window_hu: Range | None) -> Tensors:
+    """(slice, row, column) voxels, scaled to [0, 1] and resampled to (slice, 1, *shape)."""
+    return {"images": _resample(scaled(voxels, window_hu), shape).half()}
 
 
 def label_slices(marked: Array, shape: tuple[int, int]) -> Tensors:
@@ -82,7 +80,8 @@ def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store
     height, width = np.multiply(voxels.shape[1:], pixel).tolist()
     rows, columns = (grid.resize or max(1, round(length / grid.pixel_mm)) for length in (height, width))
     require_within_limits((len(voxels), rows, columns), f"{scan.case}, on the model's grid,")
-    stack = store(image_slices, voxels, (rows, columns)) if store else image_slices(voxels, (rows, columns))
+    shape, window_hu = (rows, columns), grid.window_hu if grid.intensity == "window-for-ct" else None
+    stack = store(image_slices, voxels, shape, window_hu) if store else image_slices(voxels, shape, window_hu)
     voxel = (voxel_size(scan)[0], height / rows, width / columns)
     return [Slice(image, scan.case, position, voxel) for position, image in enumerate(stack["images"])]
 

@@ -17,7 +17,8 @@ import numpy as np
 from contourpy import contour_generator
 from jinja2 import Environment, StrictUndefined
 
-from ..data.scans import Array, Scan, displayed, reoriented
+from ..data.intensity import displayed
+from ..data.scans import Array, Scan, reoriented
 from .doubts import Finding
 
 # %% ../../nbs/report/03_html.ipynb #10c44334

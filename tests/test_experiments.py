@@ -22,9 +22,10 @@ from rsa.paper.comparison import compare
 from rsa.paper.experiment import open_experiment
 from rsa.paper.figures import draw_overview, draw_results
 from rsa.paper.published import published_columns, published_method
+from rsa.paper.scoring import SCORE_COLUMNS
 from rsa.paper.study import is_vs_seg, score_cohort
 from rsa.profiles import load_settings
-from rsa.report.tables import SCORE_COLUMNS, Column, Table, over_seeds
+from rsa.report.tables import Column, Table, over_seeds
 
 
 @pytest.fixture

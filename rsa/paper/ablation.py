@@ -19,7 +19,8 @@ from ..finetune import finetune
 from ..metrics import Summary, dice
 from .experiment import Experiment
 from .published import published_columns, published_note, published_setting
-from ..report.tables import SCORE_COLUMNS, Column, Figure, Row, Table, over_seeds, score_cells
+from .scoring import SCORE_COLUMNS, score_cells
+from ..report.tables import Column, Figure, Row, Table, over_seeds
 
 # %% ../../nbs/paper/07_ablation.ipynb #931ad4cc
 Setting = Literal["t_r", "t_un", "n"]

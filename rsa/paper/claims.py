@@ -101,7 +101,7 @@ def check_claims(experiment: Experiment) -> Table:
     """The verdicts that the tables in the experiment's folder allow."""
     rows = list[Row]()
     for name, test in TESTS.items():
-        if (path := experiment.out / f"{name}.csv").exists():
+        if (path := experiment.output.folder / f"{name}.csv").exists():
             findings = list(test(list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))))
         else:
             findings = [("All of its claims", None, "the table has not been made")]

@@ -12,7 +12,8 @@ from ..contract import Method, Mode
 from ..methods import METHODS, find_method
 from .experiment import Experiment
 from .published import published_columns, published_method, published_note
-from ..report.tables import SCORE_COLUMNS, Column, Figure, Row, Table, score_cells
+from .scoring import SCORE_COLUMNS, score_cells
+from ..report.tables import Column, Figure, Row, Table
 
 # %% ../../nbs/paper/06_comparison.ipynb #b21d9ffb
 def modes(method: Method) -> list[Mode]:

@@ -17,6 +17,7 @@ from ..contract import Method, Mode, Models, Run, predict_scan
 from ..core.device import default_profile
 from ..core.files import Location, output_folder
 from ..core.messages import RSAError, say
+from ..core.outputs import Output
 from ..core.settings import Settings, override
 from ..core.store import Store, call_fingerprint
 from ..data.grid import has_placeholder_geometry
@@ -24,7 +25,7 @@ from ..data.slices import Labelled
 from ..finetune import NothingAccepted
 from ..methods import PARTS, assemble, find_method
 from ..metrics import Summary
-from .record import Record, begin, holds_run
+from .record import Record, open_results
 from .study import Study, counts_note, open_study, phantom_folder, score_cohort
 from ..plus.slabs import scan_by_scan
 from ..profiles import Profile, load_settings
@@ -35,7 +36,7 @@ class Experiment:
     """What the tables and figures are made from. See `open_experiment`."""
 
     study: Study
-    out: Path
+    output: Output
     profile: str
     settings: Profile
     seeds: range
@@ -138,9 +139,9 @@ def open_experiment(
         settings = override(settings, {"protocol_distances": False})
     content = (opened.name, opened.source, opened.target[:2], opened.scored[:2])
     run = call_fingerprint("rsa.paper.experiment.Experiment", content, profile, settings, seeds)
-    if not holds_run(folder, run):
-        counts = {each: len(getattr(opened, each).slices) for each in ("source", "target", "scored")}
-        numbers = list(range(seeds))
-        record = Record(run=run, study=opened.name, slices=counts, profile=profile, seeds=numbers, settings=settings)
-        begin(folder, record, overwrite)
-    return Experiment(opened, folder, profile, settings, range(seeds), store)
+    counts = {each: len(getattr(opened, each).slices) for each in ("source", "target", "scored")}
+    record = Record(
+        run=run, study=opened.name, slices=counts, profile=profile, seeds=list(range(seeds)), settings=settings
+    )
+    output = open_results(folder, record, [home], overwrite)
+    return Experiment(opened, output, profile, settings, range(seeds), store)

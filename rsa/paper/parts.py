@@ -19,10 +19,11 @@ from torch import Tensor
 from ..methods import METHODS
 from ..metrics import dice
 from .experiment import Experiment
+from .scoring import SCORE_COLUMNS, score_cells
 from ..plus.generalist import Generalist
 from ..plus.method import adapt_plus, label_scan, plus_rule, read_with, self_train
 from ..plus.slabs import scan_by_scan
-from ..report.tables import SCORE_COLUMNS, Column, Row, Table, over_seeds, score_cells
+from ..report.tables import Column, Row, Table, over_seeds
 
 # %% ../../nbs/paper/11_parts.ipynb #06e08125
 WITHOUT: dict[str, Mapping[str, object]] = {

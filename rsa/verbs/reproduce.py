@@ -111,7 +111,7 @@ def reproduce(
     names, home = _in_order(only), Path(rsa.__file__).parents[1] / "nbs" / "experiments"
     with Store.beside(output_folder(out)).claim(output_folder(out)):
         experiment = open_experiment(study, out, profile, seeds, overwrite, **changes)
-        folder, checked = experiment.out, experiment.settings.model_dump(mode="json")
+        folder, checked = experiment.output.folder, experiment.settings.model_dump(mode="json")
         parameters = {
             "study": str(Path(study).expanduser().resolve()) if study else "",
             "out": str(folder),

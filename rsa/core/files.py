@@ -13,7 +13,7 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -24,10 +24,10 @@ from filelock import FileLock, Timeout
 from .messages import RSAError, launched_as
 
 # %% ../../nbs/core/10_files.ipynb #22b00a63
-def files_under(path: Path) -> list[Path]:
-    """The visible files in a folder at any depth, sorted. Given a file, just that."""
+def files_under(path: Path, onerror: Callable[[OSError], None] | None = None) -> list[Path]:
+    """The visible files in a folder at any depth, sorted. Given a file, just that. `onerror` is `os.walk`'s."""
     files, seen = [] if path.is_dir() else [path], set()
-    for home, folders, names in os.walk(path, followlinks=True):
+    for home, folders, names in os.walk(path, onerror=onerror, followlinks=True):
         seen.add(Path(home).resolve())
         wanted = (name for name in folders if not name.startswith(".") and name not in ("__MACOSX", "rsa-work"))
         folders[:] = [name for name in wanted if Path(home, name).resolve() not in seen]

@@ -104,9 +104,9 @@ class Output:
         unrecorded: Iterable[str] = (),
     ) -> None:
         self.folder, self.overwrite, self.run = output_folder(location), overwrite, run
-        self._inputs, self._lock = Inputs(inputs), threading.RLock()
+        self.inputs, self._lock = Inputs(inputs), threading.RLock()
         require_no_bundle(self.folder)
-        self._inputs.require_outside(self.folder)
+        self.inputs.require_outside(self.folder)
         self._journal = Journal(self.folder / f".rsa-{kind}.jsonl")
         self._adopted: list[Entry] = []
         if not self._journal.path.exists():
@@ -140,7 +140,7 @@ class Output:
         for name in names:
             path = self.folder / name
             require_no_bundle(output_folder(path.parent))
-            self._inputs.require_outside(path)
+            self.inputs.require_outside(path)
             if not os.path.lexists(path):
                 continue
             if name not in self._journal.versions or not path.is_file():

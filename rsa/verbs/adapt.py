@@ -6,7 +6,7 @@
 __all__ = ['adapt']
 
 # %% ../../nbs/verbs/02_adapt.ipynb #11c63ad5
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import get_args
@@ -16,20 +16,22 @@ import torch
 from torch import Tensor
 
 from ..contract import Adapted, Mode, Review, Run
-from ..core.bundle import Bundle, Manifest, StoredSettings, finished, write_bundle
+from ..core.bundle import Bundle, Manifest, StoredSettings, bundle_folder, finished, write_bundle
 from ..core.device import device, precision, weights
 from ..core.distributed import leading
-from ..core.files import Location, output_folder
+from ..core.files import Location, claimed, output_folder
 from ..core.messages import RSAError, say
+from ..core.outputs import Output
 from ..core.settings import Settings, override
 from ..core.store import Store, call_fingerprint, can_fingerprint
+from ..data.classes import Classes
 from ..data.cohort import Cohort, Scans, open_cohort
-from ..data.scans import Scan
+from ..data.grid import Grid
 from ..data.slices import Slice, slice_cohort, to_mask
-from ..data.writing import existing_files, require_apart, write_cohort
+from ..data.writing import files_of, input_paths, name_classes, open_masks, save_scan
 from ..methods import describe, find_method, load_grid, load_models
 from ..profiles import refuse_experiment_settings, refuse_source_settings, settings_of, settings_to_store
-from ..report.adaptation import check_report_folder, discard_report, has_report, write_report
+from ..report.adaptation import is_whole, open_report, write_report
 
 # %% ../../nbs/verbs/02_adapt.ipynb #a4963c85
 def _settings_for(bundle: Bundle, method: str, mode: Mode, changes: Mapping[str, object]) -> Settings:
@@ -48,41 +50,49 @@ def _settings_for(bundle: Bundle, method: str, mode: Mode, changes: Mapping[str,
     return override(settings_of(bundle), changes)
 
 # %% ../../nbs/verbs/02_adapt.ipynb #08ed0f3a
-def _masks_folder(masks: Location, mode: Mode, cohort: Cohort) -> Path:
+def _check_masks(masks: Location, mode: Mode, bundle: Path) -> None:
     if mode != "batch":
         raise RSAError("--masks saves the predictions of --mode batch; after a centralized run, use `rsa segment`")
-    require_apart(folder := output_folder(masks), cohort)
-    return folder
+    if output_folder(masks).is_relative_to(bundle):
+        raise RSAError(f"{bundle} is to be a bundle, which is made to be sent away; choose --masks outside it")
 
 
-def _online_masks(cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tensor]) -> Iterator[Scan]:
+def _write_masks(
+    output: Output, cohort: Cohort, slices: Sequence[Slice], online: Sequence[Tensor] | None, classes: Classes
+) -> None:
+    if online is None:
+        raise RSAError("this method makes no predictions on the way; use `rsa segment` with the adapted bundle")
     scans = dict(zip(cohort, cohort.geometries(), strict=True))
-    for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
-        yield to_mask(torch.stack([probability for _, probability in pairs]), scans[case])
+    with claimed(output.folder), output.drafting() as scratch:
+        name_classes(output, classes)
+        for case, pairs in groupby(zip(slices, online, strict=True), key=lambda pair: pair[0].case):
+            probabilities = torch.stack([probability for _, probability in pairs])
+            save_scan(to_mask(probabilities, scans[case], classes), scratch)
 
-# %% ../../nbs/verbs/02_adapt.ipynb #69b1a60b
-def _already_there(
-    folder: Path, run: str, reviews: bool, masks: Path | None, cohort: Cohort, overwrite: bool
-) -> Bundle | None:
-    """The bundle of this run if nothing is left to do, None if it may go ahead, and otherwise an error."""
-    done = finished(folder, run, overwrite)
-    if done and not masks and (not reviews or has_report(folder, run)):
-        return done
-    if reviews:
-        check_report_folder(folder, run, overwrite)
-    if masks and not (done or overwrite) and (taken := existing_files(masks, cohort)):
-        raise RSAError(f"{taken[0]} exists; choose another --masks, or --overwrite")
-    return None
+# %% ../../nbs/verbs/02_adapt.ipynb #f594bb1c
+def _manifest(source: Bundle, name: str, method: str, run: Run, grid: Grid, adapted: Adapted) -> Manifest:
+    return Manifest(
+        run=name,
+        method=method,
+        mode=run.mode,
+        seed=run.seed,
+        networks={part: describe(model) for part, model in adapted.models.items()},
+        settings=StoredSettings.model_validate(settings_to_store(run.settings, adapted.models, method)),
+        grid=grid.model_dump(),
+        report=dict(adapted.report),
+        **source.manifest.model_dump(include={"profile", "classes", "facts"}),
+    )
 
 
-def _write_result(folder: Path, manifest: Manifest, adapted: Adapted, review: Review | None, overwrite: bool) -> None:
-    counts = dict(adapted.report) | ({"warnings": len(review.warnings)} if review else {})
-    replaced = Bundle.open(folder).manifest.run if (folder / "manifest.json").exists() else manifest.run
-    parts = {part: weights(model) for part, model in adapted.models.items()}
-    write_bundle(folder, manifest.model_copy(update={"report": counts}), parts, overwrite)
-    discard_report(folder, replaced)
+def _write_result(
+    folder: Path, manifest: Manifest, adapted: Adapted, review: Review | None, report: Output | None, overwrite: bool
+) -> None:
     if review:
-        write_report(folder, manifest.run, review)
+        manifest = manifest.model_copy(update={"report": manifest.report | {"warnings": len(review.warnings)}})
+    parts = {part: weights(model) for part, model in adapted.models.items()}
+    write_bundle(folder, manifest, parts, overwrite, report.make_room if report else None)
+    if review and report and (overwrite or not is_whole(report)):
+        write_report(report, review)
 
 # %% ../../nbs/verbs/02_adapt.ipynb #892cad4f
 def adapt(
@@ -127,42 +137,38 @@ def adapt(
     **changes
         Any settings of adaptation, such as `student_steps=800`.
     """
-    source, folder = Bundle.open(bundle), output_folder(out)
-    if folder == source.folder:
-        raise RSAError(f"{folder} is the source bundle, whose other parts would be lost; choose another --out")
+    source, inputs = Bundle.open(bundle), input_paths(bundle, target)
+    if output_folder(out) == source.folder:
+        raise RSAError(f"{source.folder} is the source bundle, whose other parts would be lost; choose another --out")
+    folder = bundle_folder(out, inputs)
     method = method or source.manifest.method
     settings, grid = _settings_for(source, method, mode, changes), load_grid(source).in_plane(plane)
     cohort, store = open_cohort(target, sequence=sequence).sliced(grid.slicing), Store.beside(folder)
-    masks_folder = None if masks is None else _masks_folder(masks, mode, cohort)
+    if masks is not None:
+        _check_masks(masks, mode, folder)
     chosen, models = find_method(method), load_models(source, find_method(method).parts, settings)
     with store.claim(folder):
         slices = slice_cohort(cohort, None, grid, spacing, store).slices
         # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
         edition = None if can_fingerprint(chosen.adapt) else uuid4().hex
         name = call_fingerprint("rsa.verbs.adapt.adapt", models, slices, grid, method, edition, mode, settings, seed)
-        if done := _already_there(folder, name, chosen.reviews, masks_folder, cohort, overwrite):
-            warned = bool(done.manifest.report.get("warnings"))
-            say("This adaptation is already finished." + " Its report has a warning." * warned)
+        done, report = finished(folder, name, overwrite), open_report(folder, name, inputs, overwrite, chosen.reviews)
+        online = None if masks is None else open_masks(masks, cohort, inputs, name, overwrite)
+        if online:
+            online.require_replaceable(files_of(case).mask for case in cohort)
+        elif done and (not chosen.reviews or (report and is_whole(report))):
+            warning = " Its report has a warning." if done.manifest.report.get("warnings") else ""
+            say(f"This adaptation is already finished.{warning}")
             return done
-        how = f"{mode}, {device().type}, {precision()}"
-        say(f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({how}).")
-        adapted = chosen.adapt(models, slices, Run(settings, seed, grid.window, store, mode))
+        machine = f"{device().type}, {precision()}"
+        say(f"Adapting to {len(slices)} slices of {len(cohort)} scans by {method} ({mode}, {machine}).")
+        run = Run(settings, seed, grid.window, store, mode)
+        adapted = chosen.adapt(models, slices, run)
         review = adapted.review() if chosen.reviews and adapted.review else None
-        manifest = Manifest(
-            run=name,
-            method=method,
-            mode=mode,
-            seed=seed,
-            networks={part: describe(model) for part, model in adapted.models.items()},
-            settings=StoredSettings.model_validate(settings_to_store(settings, adapted.models, method)),
-            grid=grid.model_dump(),
-            **source.manifest.model_dump(include={"profile", "classes", "facts"}),
-        )
         with leading() as leader:
             if leader:
-                _write_result(folder, manifest, adapted, review, overwrite)
-            if leader and masks_folder:
-                if adapted.online is None:
-                    raise RSAError(f"{method} makes no predictions on the way; use `rsa segment` with {folder}")
-                write_cohort(_online_masks(cohort, slices, adapted.online), masks_folder, overwrite)
+                manifest = _manifest(source, name, method, run, grid, adapted)
+                _write_result(folder, manifest, adapted, review, report, overwrite)
+            if leader and online:
+                _write_masks(online, cohort, slices, adapted.online, settings.classes)
     return Bundle.open(folder)

@@ -186,10 +186,12 @@ def _run(request: Namespace) -> str:
 
 
 def _check(arguments: dict[str, Any]) -> str:
-    from rsa.core.files import work_folder
+    from rsa.core.files import work_folder, write_file
 
-    sheet = arguments.pop("out", None) or work_folder(Path("rsa-work")) / "check.png"
-    checked = rsa.check(**arguments, out=sheet)
+    sheet = arguments.get("out") or work_folder(Path("rsa-work")) / "check.png"
+    checked = rsa.check(**arguments)
+    if "out" not in arguments:  # all in the work folder is ours to replace, and no cohort is read from it
+        write_file(sheet, checked.sheet)
     text = f"{checked}\nThe contact sheet is {sheet}"
     if checked.problems:
         print(text)

@@ -11,17 +11,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..contract import Run
-from ..core.bundle import Bundle, Manifest, StoredSettings, finished, write_bundle
+from ..core.bundle import Bundle, Manifest, StoredSettings, bundle_folder, finished, write_bundle
 from ..core.device import default_profile, device, precision
 from ..core.distributed import leading
-from ..core.files import Location, output_folder
+from ..core.files import Location
 from ..core.messages import RSAError, say
 from ..core.store import Store, call_fingerprint
 from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort
 from ..data.grid import Grid, GridSettings, source_grid
 from ..data.slices import Labelled, slice_cohort
+from ..data.writing import input_paths
 from ..methods import DEFAULT_METHOD, PARTS, assemble, describe, find_method
 from ..profiles import load_settings, refuse_experiment_settings, settings_to_store
+from ..report.adaptation import open_report
 
 # %% ../../nbs/verbs/01_train.ipynb #70787cb7
 def _labels_for(source: Scans, labels: Scans | None, sequence: str | int | None, label: Names) -> Cohort:
@@ -100,7 +102,8 @@ def train(
     parts = sorted({part for name in methods for part in find_method(name).parts}, key=list(PARTS).index)
     refuse_experiment_settings(changes)
     profile = profile or default_profile()
-    settings, folder = load_settings(profile, **changes), output_folder(out)
+    settings, inputs = load_settings(profile, **changes), input_paths(source, labels)
+    folder = bundle_folder(out, inputs)
     store, images = Store.beside(folder), open_cohort(source, sequence=sequence)
     marks = _labels_for(source, labels, sequence, label)
     with store.claim(folder):
@@ -109,6 +112,7 @@ def train(
         if bundle := finished(folder, name, overwrite):
             say("This training is already finished.")
             return bundle
+        old_report = open_report(folder, name, inputs, overwrite, wanted=False)
         say(
             f"Training on {len(labelled.slices)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "
             f"({profile} profile, {device().type}, {precision()}): {', then '.join(parts)}."
@@ -126,5 +130,5 @@ def train(
         )
         with leading() as leader:
             if leader:
-                write_bundle(folder, manifest, trained, overwrite)
+                write_bundle(folder, manifest, trained, overwrite, old_report.make_room if old_report else None)
     return Bundle.open(folder)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rsa.core.messages import RSAError
     from rsa.verbs.segment import segment
     from rsa.verbs.evaluate import evaluate
+    from rsa.verbs.settings import settings
     from rsa.verbs.train import train
     from rsa.verbs.reproduce import reproduce
 
@@ -35,6 +36,7 @@ __all__ = [
     "open_cohort",
     "reproduce",
     "segment",
+    "settings",
     "show",
     "train",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "open_cohort": "data.cohort",
     "reproduce": "verbs.reproduce",
     "segment": "verbs.segment",
+    "settings": "verbs.settings",
     "show": "data.pictures",
     "train": "verbs.train",
 }

@@ -13,12 +13,12 @@ import rsa
 from rsa.contract import Run, arrivals
 from rsa.core.device import generator
 from rsa.core.store import Store
-from rsa.data import contrast
 from rsa.data.cohort import open_cohort
 from rsa.data.labels import tumour
 from rsa.data.phantom import patient
 from rsa.data.slices import Slice, to_slices
 from rsa.methods import load_grid, load_models
+from rsa.plus import contrast
 from rsa.plus.generalist import predict_mirrored
 from rsa.plus.method import adapt_plus
 from rsa.plus.painter import paint, ranked_edges
@@ -64,7 +64,7 @@ def test_a_slabs_masks_follow_its_images():
     slab = Slabs(slices, [each.image == 2 for each in slices], 3)[1]
     for alone, levels in ((0, [0, 1, 2]), (1, [1, 1, 1])):
         images, masks = split_slabs(slab.image[None], alone, generator())
-        assert images[0, :, 0, 0].tolist() == levels and torch.equal(masks > 0, images == 2)
+        assert images[0, :, 0, 0].tolist() == levels and torch.equal(masks[:, 0] > 0, images == 2)
 
 
 def test_the_small_filters_are_the_usual_ones():
@@ -85,7 +85,7 @@ def test_random_contrast_stays_in_range_and_makes_a_tumour_darker_about_as_often
     masks = F.pad(torch.ones(400, 3, 8, 8), (8,) * 4)
     images = 0.4 + 0.5 * masks
     images[..., :2] = 0
-    drawn = contrast.randomise_contrast(images, masks, CPU.contrast, generator())
+    drawn = contrast.randomise_contrast(images, masks[:, None], CPU.contrast, generator())
     darker = drawn[..., 10:14, 10:14].mean((1, 2, 3)) < drawn[..., :4, 10:14].mean((1, 2, 3))
     assert drawn.min() >= 0 and drawn.max() <= 1 and 0.3 < darker.float().mean() < 0.7
 

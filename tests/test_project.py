@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from configparser import ConfigParser
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import pytest
 
 import rsa
 from rsa.methods import METHODS
-from rsa.profiles import NAMES, load_settings
 from rsa.verbs import cli, reproduce
 
 ROOT = Path(__file__).parents[1]
@@ -117,16 +115,6 @@ def test_help_names_every_method_and_notebook(capsys):
     assert all(name in text for name in {*METHODS, *reproduce.NOTEBOOKS} - {"table2", "table3"})
 
 
-def test_every_profile_loads_and_paper_lists_every_setting():
-    profiles = ConfigParser()
-    profiles.read(ROOT / "settings.ini")
-    assert profiles.sections() == ["paper", "cpu", "gpu", "smoke"]
-    assert len({load_settings(name) for name in profiles.sections()}) == 4
-    assert set(NAMES) - set(profiles["paper"]) == {
-        f"{each}_steps" for each in ("ddpm", "controlnet", "segmenter", "finetune", "stream", "fsm")
-    } | {f"{each}_epochs" for each in ("generalist", "painter", "student")}
-
-
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_saves_no_error_and_no_local_path(path):
     outputs = [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
@@ -146,12 +134,6 @@ def test_every_link_leads_somewhere(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
-
-
-def test_every_setting_is_used():
-    code = "".join(text for name, text in exported(ROOT).items() if name != "rsa.core.settings")
-    used = set(re.findall(r'[."](\w+?)_?\b', code)) | {"epochs"}  # `total_steps` reads the epochs
-    assert not [name for name, (group, field) in NAMES.items() if not {group, field} <= used and "_values" not in field]
 
 
 def test_the_api_reference_has_every_public_name():

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..core.settings import Group, Share, setting
 
 # %% ../../nbs/plus/03_contrast.ipynb #b5f938ad
-def _each(images: Tensor, random: torch.Generator) -> Tensor:
+def _draw(images: Tensor, random: torch.Generator) -> Tensor:
     """One uniform number for each image."""
     return torch.rand(len(images), 1, 1, 1, generator=random)
 
@@ -50,7 +50,7 @@ def remap(images: Tensor, knots: int, mixing: Tensor, random: torch.Generator) -
     """The images under random curves, stretched to [0, 1]. Where `mixing` is true, borders stay mixtures."""
     heights = torch.rand(len(images), knots, generator=random)
     heights[:, 0] *= torch.rand(len(images), generator=random) > 0.6
-    power = 2 ** (0.9 * _each(images, random) - 0.7)  # mostly below 1, which gives the dark tissues more knots
+    power = 2 ** (0.9 * _draw(images, random) - 0.7)  # mostly below 1, which gives the dark tissues more knots
 
     def f(x: Tensor) -> Tensor:
         along = (x.clamp(1e-4, 1) ** power).flatten(1) * (knots - 1)
@@ -71,14 +71,22 @@ def erase(images: Tensor, masks: Tensor) -> Tensor:
 
 
 def restyle(shaded: Tensor, images: Tensor, masks: Tensor, faint: float, random: torch.Generator) -> Tensor:
-    """`shaded` with a new tumour in `masks`. Part of its texture comes from the original `images`."""
-    soft = _blur(masks)
-    nearby = _mean(shaded, _blur(soft) * (1 - masks)) + 0.15 * torch.randn(len(images), 1, 1, 1, generator=random)
-    level = torch.where(_each(images, random) < faint, nearby, _each(images, random))
-    own = (images - _mean(images, masks)) * -_brightest(-masks) * (2 * _each(images, random) - 1)
-    coarse = 0.15 * _each(images, random) ** 2 * _field(images, 5, random)
-    fine = 0.05 * _each(images, random) * _field(images, 2, random, images.shape[1])
-    return shaded.lerp((level + own + coarse + fine).clamp(0, 1), masks.lerp(soft, _each(images, random)))
+    """`shaded` with a new look for each class of the (batch, class, channels, rows, columns) masks."""
+    union = masks.sum(1).clamp(max=1)
+    soft, count = _blur(union), masks.shape[:2]
+
+    def spread(values: Tensor) -> Tensor:
+        """A map of each class's value, which goes on for a pixel beyond its border."""
+        return _blur(torch.einsum("bk,bkchw->bchw", values, masks)) / (soft + 1e-6)
+
+    around = _mean(shaded, _blur(soft) * (1 - union)).view(-1, 1) + 0.15 * torch.randn(count, generator=random)
+    chance, level, gain = torch.rand(3, *count, generator=random)
+    level = torch.where(chance < faint, around, level)
+    means = torch.einsum("bchw,bkchw->bk", images, masks) / (masks.sum((2, 3, 4)) + 1e-3)
+    own = (images - spread(means)) * -_brightest(-union) * spread(2 * gain - 1)
+    coarse = 0.15 * _draw(images, random) ** 2 * _field(images, 5, random)
+    fine = 0.05 * _draw(images, random) * _field(images, 2, random, images.shape[1])
+    return shaded.lerp((spread(level) + own + coarse + fine).clamp(0, 1), union.lerp(soft, _draw(images, random)))
 
 # %% ../../nbs/plus/03_contrast.ipynb #8df07fdb
 class ContrastSettings(Group):
@@ -93,17 +101,17 @@ class ContrastSettings(Group):
 # %% ../../nbs/plus/03_contrast.ipynb #8c6e0083
 def degrade(images: Tensor, random: torch.Generator) -> Tensor:
     """A random bias field, blur, gain and noise."""
-    bias, blur, gain, noise = (_each(images, random) for _ in range(4))
+    bias, blur, gain, noise = (_draw(images, random) for _ in range(4))
     shaded = images * (0.2 * bias * _field(images, 24, random)).exp()
     blurred = shaded.lerp(_blur(shaded), blur**2)
     return (blurred * (0.7 + 0.5 * gain) + 0.03 * noise * torch.randn(images.shape, generator=random)).clamp(0, 1)
 
 
 def randomise_contrast(images: Tensor, masks: Tensor, settings: ContrastSettings, random: torch.Generator) -> Tensor:
-    """The same anatomy in a made-up sequence. `masks` has the tumour of each channel."""
+    """The same anatomy in a made-up sequence. `masks` is (batch, class, channels, rows, columns)."""
     remapped, mixing, restyled = (
-        _each(images, random) < share for share in (settings.remapped, settings.mixing, settings.restyled)
+        _draw(images, random) < share for share in (settings.remapped, settings.mixing, settings.restyled)
     )
-    ground = torch.where(restyled & mixing, erase(images, masks), images)
+    ground = torch.where(restyled & mixing, erase(images, masks.sum(1)), images)
     shaded = torch.where(remapped, remap(ground, settings.knots, mixing, random), ground)
-    return degrade(restyle(shaded, images, masks * restyled, settings.faint, random), random)
+    return degrade(restyle(shaded, images, masks * restyled[:, None], settings.faint, random), random)

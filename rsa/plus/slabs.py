@@ -8,6 +8,7 @@ __all__ = ['Reach', 'SlabSettings', 'by_scan', 'scan_by_scan', 'neighbours', 'vo
 # %% ../../nbs/plus/02_slabs.ipynb #91870b2a
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Annotated, Any
 
 import torch
@@ -30,32 +31,32 @@ class SlabSettings(Group):
 # %% ../../nbs/plus/02_slabs.ipynb #c4dd3692
 def by_scan(slices: Sequence[Slice]) -> list[list[Slice]]:
     """A cohort's slices, scan by scan."""
-    return [list(scan) for _, scan in groupby(slices, key=lambda each: each.case)]
+    return [list(scan) for _, scan in groupby(slices, key=attrgetter("case"))]
 
 
 def scan_by_scan(answer: Callable[[list[Slice]], Tensor], slices: Sequence[Slice]) -> list[Tensor]:
     """One map for each slice of a cohort, from a function that needs a whole scan at once."""
-    return [each for scan in by_scan(slices) for each in answer(scan)]
+    return [plane for scan in by_scan(slices) for plane in answer(scan)]
 
 
 def neighbours(slices: Sequence[Slice], reach_mm: float) -> list[list[int]]:
     """For each slice, the indices of the slice about `reach_mm` below it, itself, and the one as far above."""
-    where = {(each.case, each.position): index for index, each in enumerate(slices)}
+    where = {(plane.case, plane.position): index for index, plane in enumerate(slices)}
 
     def around(index: int, centre: Slice) -> list[int]:
         step = max(1, round(reach_mm / centre.spacing[0])) if reach_mm else 0
         return [where.get((centre.case, centre.position + offset), index) for offset in (-step, 0, step)]
 
-    return [around(index, each) for index, each in enumerate(slices)]
+    return [around(index, centre) for index, centre in enumerate(slices)]
 
 
 def volume(scan: Sequence[Slice]) -> Tensor:
     """The slices of one scan as a (slice, rows, columns) tensor."""
-    return torch.cat([each.image for each in scan]).float()
+    return torch.cat([plane.image for plane in scan]).float()
 
 # %% ../../nbs/plus/02_slabs.ipynb #098b4029
 class Slabs(Sequence[Example]):
-    """Examples whose six channels are a slab and its masks, and whose label is the middle slice's."""
+    """Examples whose channels are a slab and then three masks for each class, and whose label is the middle slice's."""
 
     def __init__(self, slices: Sequence[Slice], labels: Sequence[Tensor], reach_mm: float) -> None:
         self.slices, self.labels, self.around = slices, labels, neighbours(slices, reach_mm)
@@ -65,13 +66,16 @@ class Slabs(Sequence[Example]):
 
     def __getitem__(self, index: Any) -> Any:
         near = self.around[index]
-        channels = [self.slices[i].image for i in near] + [self.labels[i] for i in near]
-        return Example(torch.cat(channels), self.labels[index])
+        masks = torch.stack([self.labels[i] for i in near], dim=1).flatten(0, 1)
+        return Example(torch.cat([*(self.slices[i].image for i in near), masks]), self.labels[index])
 
 
 def split_slabs(slabs: Tensor, alone: float, random: torch.Generator) -> tuple[Tensor, Tensor]:
-    """A batch of six channels as images and masks. A share `alone` lose their neighbours, as a 2D file has none."""
-    both = slabs.unflatten(1, (2, 3))
+    """A batch of those as (batch, 3, rows, columns) images and (batch, class, 3, rows, columns) masks.
+
+    A share `alone` lose their neighbours, as a 2D file has none.
+    """
+    both = slabs.unflatten(1, (-1, 3))
     lone = torch.rand(len(slabs), 1, 1, 1, 1, generator=random) < alone
-    images, masks = torch.where(lone, both[:, :, 1:2], both).unbind(1)
-    return images, masks
+    both = torch.where(lone, both[:, :, 1:2], both)
+    return both[:, 0], both[:, 1:]

@@ -185,7 +185,7 @@ def test_another_model_takes_all_the_old_masks_away_and_nothing_else(bundle, ada
     assert "a different run" in refusal(*command)
     run(*command, "--overwrite")
     kept = {"ana.nii.gz", "uncertainty/ana.nii.gz", "measurements.csv", "report.html", "notes.txt"}
-    assert set(contents(out)) == kept and "ben" not in (out / ".rsa-masks.jsonl").read_text().replace("been", "")
+    assert set(contents(out)) == kept and "ben" not in (out / ".rsa-masks.jsonl").read_text()
 
 
 def test_a_folder_with_no_record_opens_and_is_replaced_only_on_request(bundle, adapted, scans, out, refusal):
@@ -250,7 +250,7 @@ def test_the_work_folder_and_the_report_do_not_follow_a_link_into_a_bundle(study
         assert "source" in refusal(
             "adapt", plus_bundle.folder, small_file(tmp_path), "--out", tmp_path / link[0] / "adapted"
         )
-        assert sorted(os.listdir(source)) == sorted(os.listdir(plus_bundle.folder))
+        assert {path.name for path in source.iterdir()} == set(contents(plus_bundle.folder))
 
 
 def small_file(folder):

@@ -132,5 +132,5 @@ def open_masks(out: Location, scans: Cohort, inputs: Iterable[Location], model: 
 def name_classes(output: Output, classes: Classes) -> None:
     """Write `dataset.json` in a folder of masks."""
     if classes != TUMOUR:
-        labels = {"background": 0} | {name: values for name, values in classes}
+        labels = {"background": 0, **dict(classes)}
         output.write(NAMES, (json.dumps({"labels": labels}) + "\n").encode())

@@ -11,12 +11,13 @@ import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn
 
 import rsa
 
-# %% ../../nbs/verbs/10_cli.ipynb #cc108cb7
+# %% ../../nbs/verbs/10_cli.ipynb #d18b0221
 def _assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -24,11 +25,26 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
-def _option(metavar: str | None, meaning: str, **how: Any) -> dict[str, Any]:
-    return {"help": meaning, **how} | ({"metavar": metavar} if metavar else {})
+def _location(text: str) -> str:
+    if not text:
+        raise ArgumentTypeError("the path is empty")  # as from a shell variable that was never set
+    try:
+        Path(text).expanduser().resolve()
+    except RuntimeError as error:
+        raise ArgumentTypeError(f"cannot follow {text}: {error}") from error
+    return text
 
 
-_several, _flag = partial(_option, nargs="+", action="extend"), partial(_option, None, action="store_true")
+def _option(metavar: str | None, meaning: str, **details: Any) -> dict[str, Any]:
+    """The keywords for argparse's `add_argument`."""
+    return {"help": meaning, **details} | ({"metavar": metavar} if metavar else {})
+
+
+_path = partial(_option, type=_location)
+_several = partial(_option, nargs="+", action="extend")
+_flag = partial(_option, None, action="store_true")
+
+# %% ../../nbs/verbs/10_cli.ipynb #cc108cb7
 _METHODS = (
     "rsa-plus, rsa, tent, eata, sar, cotta, fsm, bn, source-only, source-only-plus, "
     "tent-balanced, eata-balanced, sar-balanced"
@@ -36,48 +52,49 @@ _METHODS = (
 _SHARED = {
     "profile": _option("P", "smoke, cpu, gpu or paper (default: gpu with a CUDA card, otherwise cpu)"),
     "seed": _option("N", "the seed of every random draw (default: 0)", type=int),
-    "set": _option("NAME=VALUE", "change a setting of settings.ini", type=_assignment, action="append"),
+    "set": _option("NAME=VALUE", "change a setting; `rsa settings` lists them", type=_assignment, action="append"),
     "spacing": _option("MM", "the size of a slice's pixels, where the headers' is wrong", type=float),
     "plane": _option("PLANE", "auto, axial, coronal or sagittal; auto leaves thick slices as they were scanned"),
     "sequence": _option("NAME", "the sequence, DICOM series or channel to take, where there are several"),
     "label": _several("NAME", "the labels' values or names that are tumour"),
+    "classes": _several("CLASS", "`all` to keep each label value as a class, or such as `tumour=1+2 cochlea=3`"),
     "overwrite": _flag("replace results of ours that are from a different run, or were edited"),
 }
 
 
 def _out(metavar: str) -> dict[str, Any]:
-    return _option(metavar, "the folder to write", required=True)
+    return _path(metavar, "the folder to write", required=True)
 
 # %% ../../nbs/verbs/10_cli.ipynb #15d2db4e
-_IMAGES = "a folder of NIfTI or DICOM images, or a cohort"
+_IMAGES = "a folder of NIfTI, NRRD, MetaImage or DICOM images, a cohort, or one file"
 Command = tuple[str, dict[str, dict[str, Any]], str]
 _VERBS: dict[str, Command] = {
     "train": (
         "train on labelled source scans",
         {
-            "source": _option("SOURCE", "a cohort with images/ and labels/"),
+            "source": _path("SOURCE", "a cohort with images/ and labels/"),
             "--out": _out("BUNDLE"),
             "--method": _several("M", f"the methods to train for, of {_METHODS} (default: rsa-plus)"),
         },
-        "profile label seed set sequence spacing plane overwrite",
+        "profile label classes seed set sequence spacing plane overwrite",
     ),
     "adapt": (
         "adapt a bundle to unlabelled scans",
         {
-            "bundle": _option("BUNDLE", "made by train"),
-            "target": _option("TARGET", _IMAGES),
+            "bundle": _path("BUNDLE", "made by train"),
+            "target": _path("TARGET", _IMAGES),
             "--out": _out("BUNDLE2"),
             "--method": _option("M", f"one of {_METHODS} (default: the bundle's)"),
             "--mode": _option(None, "many epochs (the default), or one pass", choices=["centralized", "batch"]),
-            "--masks": _option("MASKS", "in batch mode, a folder for the predictions made on the way"),
+            "--masks": _path("MASKS", "in batch mode, a folder for the predictions made on the way"),
         },
         "seed set sequence spacing plane overwrite",
     ),
     "segment": (
         "write masks, measurements and a report",
         {
-            "bundle": _option("BUNDLE", "made by train or adapt"),
-            "scans": _option("SCANS", _IMAGES),
+            "bundle": _path("BUNDLE", "made by train or adapt"),
+            "scans": _path("SCANS", _IMAGES),
             "--out": _out("MASKS"),
             "--dicom-seg": _flag("for DICOM scans, also write DICOM SEG files, which name the patient"),
         },
@@ -86,11 +103,11 @@ _VERBS: dict[str, Command] = {
     "evaluate": (
         "score masks against labels",
         {
-            "masks": _option("MASKS", "made by segment"),
-            "labels": _option("LABELS", "a folder of labels, or a cohort with labels/"),
+            "masks": _path("MASKS", "made by segment"),
+            "labels": _path("LABELS", "a folder of labels, or a cohort with labels/"),
             "--json": _flag("print JSON, with each patient's score"),
         },
-        "sequence label spacing plane",
+        "sequence label classes spacing plane",
     ),
 }
 
@@ -99,20 +116,20 @@ _DATA: dict[str, Command] = {
     "check": (
         "say what a cohort holds, and what is wrong with it",
         {
-            "cohort": _option("COHORT", "a cohort or a study"),
-            "others": _option("OTHER", "more cohorts, which should share no patient with it", nargs="*"),
-            "--out": _option("PNG", "the contact sheet (default: rsa-work/check.png)"),
+            "cohort": _path("COHORT", "a cohort or a study"),
+            "others": _path("OTHER", "more cohorts, which should share no patient with it", nargs="*"),
+            "--out": _path("PNG", "the contact sheet (default: rsa-work/check.png)"),
         },
-        "sequence label spacing overwrite",
+        "sequence label classes spacing plane overwrite",
     ),
     "convert": (
         "turn DICOM and its outlines into a cohort",
         {
-            "dicom": _option("DICOM", "a folder with DICOM at any depth"),
+            "dicom": _path("DICOM", "a folder with DICOM at any depth"),
             "--out": _out("COHORT"),
             "--roi": _several("NAME", "the name of the tumour's outline; several are joined"),
         },
-        "sequence overwrite",
+        "sequence classes overwrite",
     ),
     "fetch": (
         "download the paper's data as a study",
@@ -129,16 +146,17 @@ _DATA: dict[str, Command] = {
 # %% ../../nbs/verbs/10_cli.ipynb #e6314a7d
 _NOTEBOOKS = "table1 to table4, figure1, figure2, claims, sweep or plus (default: all but the last two)"
 _MEASURING: dict[str, Command] = {
+    "settings": ("print every setting, with its value and its meaning", {}, "profile set"),
     "benchmark": ("time every stage beside a plain baseline", {"--json": _flag("print JSON")}, "profile set"),
     "reproduce": (
         "make the paper's tables and figures",
         {
-            "study": _option("STUDY", "source/, target/ and perhaps test/ (default: the phantom)", nargs="?"),
-            "--out": _option("DIR", "the folder to write (default: results)"),
+            "study": _path("STUDY", "source/, target/ and perhaps test/ (default: the phantom)", nargs="?"),
+            "--out": _path("DIR", "the folder to write (default: results)"),
             "--seeds": _option("N", "how many seeds to run (default: 1)", type=int),
             "--only": _several("NAME", _NOTEBOOKS),
         },
-        "profile set overwrite",
+        "profile set classes overwrite",
     ),
 }
 
@@ -150,16 +168,17 @@ class _Parser(ArgumentParser):
 
 def parser() -> ArgumentParser:
     """The grammar of the command."""
-    purpose = "Adapt a tumour segmenter to unlabelled MRI. Research software, not a medical device."
+    purpose = "Adapt a segmenter to unlabelled scans. Research software, not a medical device."
     top = _Parser(prog="rsa", description=purpose)
     top.add_argument("--version", action="version", version=rsa.__version__)
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (summary, own, shared) in (_VERBS | _DATA | _MEASURING).items():
-        each = commands.add_parser(
+        command = commands.add_parser(
             name, help=summary, description=summary, argument_default=SUPPRESS, allow_abbrev=False
         )
-        for argument, how in (own | {f"--{option}": _SHARED[option] for option in shared.split()}).items():
-            each.add_argument(argument, **how)
+        arguments = own | {f"--{option}": _SHARED[option] for option in shared.split()}
+        for argument, details in arguments.items():
+            command.add_argument(argument, **details)
     return top
 
 # %% ../../nbs/verbs/10_cli.ipynb #8134cb93
@@ -179,6 +198,8 @@ def _run(request: Namespace) -> str:
     result = getattr(rsa, "make_phantom" if command == "phantom" else command)(**arguments, **changes)
     if command in ("evaluate", "benchmark"):
         return json.dumps(result.as_dict(), indent=2) if as_json else str(result)
+    if command == "settings":
+        return str(result)
     if command == "reproduce":
         return f"The results are in {result}"
     made = {"segment": "masks are", "train": "bundle is", "adapt": "bundle is", "convert": "scans are"}
@@ -202,6 +223,8 @@ def _check(arguments: dict[str, Any]) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     request = parser().parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):  # a file's name need not be text that the terminal can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from rsa.core.messages import launched_as
 
@@ -212,6 +235,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(text)
     except (rsa.RSAError, OSError) as error:
         print(f"rsa: error: {error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("rsa: error: out of memory; close other programs, or use smaller scans", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("rsa: stopped; the same command goes on from where it was", file=sys.stderr)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from .contract import Models, Run
 from .controlnet import Translator, translate
 from .core.checkpoint import Tensors
-from .core.cuda_graph import compiled, repays_compiling
+from .core.cuda_graph import Compiled, repays_compiling
 from .core.device import generator, in_batches
 from .core.distributed import shared_out
 from .core.settings import Count, Group, Settings, Share, setting
@@ -145,7 +145,7 @@ def ready_for(translator: Translator, settings: Settings, pixels: int) -> Transl
     calls = settings.target_edges.n * settings.sampler.samples * settings.sampler.steps
     if repays_compiling(translator, calls * pixels):
         translator = copy(translator)
-        translator.forward = compiled(translator.forward)  # type: ignore[method-assign]
+        translator.forward = Compiled(translator.forward)  # type: ignore[method-assign]
     return translator
 
 

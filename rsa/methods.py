@@ -74,7 +74,7 @@ def _fisher(source: Labelled, run: Run) -> Tensors:
     segmenter = assemble("segmenter", run.settings, _segmenter(source, run))
     return run.stage(measure_fisher, segmenter, source.examples, run.settings.fisher, run.seed)
 
-# %% ../nbs/10_methods.ipynb #b298c3c3
+# %% ../nbs/10_methods.ipynb #303f6bf4
 def _generalist(source: Labelled, run: Run) -> Tensors:
     settings, labels = run.settings, [example.label for example in source.examples]
     slab, augment, contrast = settings.slab, settings.plus_augment, settings.contrast
@@ -133,7 +133,7 @@ def assemble(part: str, settings: Settings, state: Tensors) -> Any:
     model.load_state_dict(state)
     return place(model)
 
-# %% ../nbs/10_methods.ipynb #4f7424b7
+# %% ../nbs/10_methods.ipynb #1fb966fb
 KINDS: dict[str, Callable[..., nn.Module]] = {
     "evidential-unet": EvidentialUNet,
     "controlnet": Translator,
@@ -162,7 +162,7 @@ def describe(model: Any) -> Network:
             return Network(kind=kind, architecture=model.architecture)
     return Network(kind="own")
 
-# %% ../nbs/10_methods.ipynb #3eaef800
+# %% ../nbs/10_methods.ipynb #3c3046bd
 def _build(bundle: Bundle, part: str, settings: Settings) -> nn.Module:
     if part not in bundle.manifest.networks:
         raise bundle.damaged(f"it does not describe its {part}")
@@ -184,7 +184,7 @@ def _build(bundle: Bundle, part: str, settings: Settings) -> nn.Module:
     except (TypeError, ValueError, AttributeError) as error:
         raise bundle.damaged(f"the architecture of its {part} does not suit the kind {network.kind}") from error
 
-# %% ../nbs/10_methods.ipynb #1b38fdfc
+# %% ../nbs/10_methods.ipynb #6d12ea24
 def load_models(bundle: Bundle, parts: Iterable[str], settings: Settings) -> Models:
     """Parts of a bundle, on the device and ready to predict."""
     models = {}

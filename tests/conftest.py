@@ -52,7 +52,7 @@ def real_dicom(real_data, tmp_path_factory):
 @pytest.fixture
 def no_training(monkeypatch):
     """Fail the test if any optimiser is made."""
-    monkeypatch.setattr("rsa.core.loop.make_optimisers", lambda *_: pytest.fail("training began"))
+    monkeypatch.setattr("torch.optim.Optimizer.__init__", lambda *_: pytest.fail("training began"))
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_a_step_with_no_loss_is_skipped_but_still_followed_by_after():
 @pytest.mark.parametrize("optimiser", ["sgd", "adam", "adamw", "muon"])
 def test_replayed_steps_train_what_plain_steps_train(optimiser, monkeypatch):
     monkeypatch.setenv("RSA_PRECISION", "fp32")
-    (plain, expected), (replayed, losses) = (fitted(optimiser, alike=alike) for alike in (False, True))
+    (plain, expected), (replayed, losses) = (fitted(optimiser, static_graph=static) for static in (False, True))
     assert losses == pytest.approx(expected, rel=1e-3) and losses[-1] < losses[0]
     for name in ("0.weight", "1.running_var", "2.weight"):
         torch.testing.assert_close(replayed.state_dict()[name], plain.state_dict()[name], atol=1e-3, rtol=1e-3)

@@ -80,8 +80,8 @@ def test_the_record_has_the_circumstances_and_no_path(results):
 
 
 def test_a_second_run_trains_and_generates_nothing(results, no_training, monkeypatch):
-    for costly in ("approximation.translate", "baselines.fsm.inversion_loss", "plus.votes.paint"):
-        monkeypatch.setattr(f"rsa.{costly}", lambda *_: pytest.fail("made again"))
+    monkeypatch.setattr("rsa.core.store.save_tensors", lambda _, path: pytest.fail(f"{path.name} was made again"))
+    monkeypatch.setattr("diffusers.DDIMScheduler.step", lambda *_, **__: pytest.fail("generated again"))
     experiment = open_experiment(None, results, "smoke")
     for table in (compare(experiment), *(ablate(experiment, each) for each in ("t_r", "t_un", "n"))):
         assert table.csv() == (results / f"{table.name}.csv").read_text("utf-8")

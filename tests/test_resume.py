@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import rsa
 from rsa.core import checkpoint
-from rsa.core.checkpoint import checkpoints_in, load_tensors
+from rsa.core.checkpoint import checkpoints_in, load_state
 from rsa.core.files import claimed
 from rsa.core.loop import fit
 from rsa.profiles import load_settings
@@ -114,15 +115,15 @@ def test_after_kill_9_the_same_command_ends_with_the_same_weights(study, tmp_pat
 
 def stopped_half_way(study, out, monkeypatch, failure):
     """Fail the fifth checkpoint of a training."""
-    real, calls = checkpoint.publish, []
+    real, calls = os.replace, []
 
-    def publish(draft, final):
-        if final.suffix == ".checkpoint" and (calls.append(1) or len(calls) == 5):
+    def replace(draft, final):
+        if Path(final).suffix == ".checkpoint" and (calls.append(1) or len(calls) == 5):
             raise failure
         real(draft, final)
 
     monkeypatch.setenv("RSA_CHECKPOINT_SECONDS", "0")
-    monkeypatch.setattr(checkpoint, "publish", publish)
+    monkeypatch.setattr(os, "replace", replace)
     with pytest.raises((rsa.RSAError, KeyboardInterrupt)) as caught:
         rsa.train(study / "source", out, **BRIEF)
     return str(caught.value), next(out.parent.glob("rsa-work/*.checkpoint"))
@@ -132,7 +133,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays(study, tmp_path, mon
     message, path = stopped_half_way(
         study, tmp_path / "out", monkeypatch, OSError(errno.ENOSPC, "No space left on device")
     )
-    assert "rsa-work (No space left on device); free some space" in message and load_tensors(path)["done"] == 4
+    assert "rsa-work (No space left on device); free some space" in message and load_state(path)["done"] == 4
     rsa.train(study / "source", tmp_path / "out", **BRIEF)
     assert "after step 4 of 12" in capsys.readouterr().err
 
@@ -162,7 +163,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(tmp_path, monkey
             seed=0,
             label="ddpm",
         )
-    assert load_tensors(path)["done"] == 3 and load_tensors(path)["model/weight"].isfinite().all()
+    assert load_state(path)["done"] == 3 and load_state(path)["parts"][0]["weight"].isfinite().all()
 
 
 def test_a_second_run_on_one_folder_is_turned_away(study, bundle, tmp_path, refusal, no_training):

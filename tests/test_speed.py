@@ -1,18 +1,14 @@
 """Every shortcut gives the plain answer, and running out of memory is survived or explained. No test times anything."""
 
 import json
-import platform
 from functools import partial
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rsa
 from rsa.controlnet import Translator, train_controlnet
-from rsa.core import memory
-from rsa.core.checkpoint import save_tensors
 from rsa.core.cuda_graph import repays_compiling
 from rsa.core.device import device, generator
 from rsa.data.cohort import open_cohort
@@ -63,7 +59,9 @@ def test_compiled_steps_train_and_translate_what_plain_ones_do(study, bundle, tm
 
     def generations(name):
         rsa.adapt(bundle, scan, tmp_path / name / "out", finetune_steps=1)
-        return {path.name: load_file(path) for path in tmp_path.glob(f"{name}/rsa-work/generate*")}
+        images = [load_file(path)["images"] for path in tmp_path.glob(f"{name}/rsa-work/generate*")]
+        assert images
+        return torch.stack(images).sort(dim=0).values  # the stages' names differ, so their order does
 
     expected = trained(), generations("plain")
     monkeypatch.setenv("RSA_COMPILE", "yes")
@@ -137,25 +135,3 @@ def test_the_benchmark_reports_every_stage_beside_its_baseline(monkeypatch, caps
     )
     assert all(each["ratio"] == each["plain"]["seconds"] / each["ours"]["seconds"] > 0 for each in result["stages"])
     assert result["processor"] and all(each["ours"]["gigabytes"] > 0 for each in result["stages"])
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="pages are handed back only on Linux")
-def test_mapped_tensors_are_the_saved_ones_and_their_pages_are_handed_back(tmp_path):
-    saved = {"large": torch.arange(2**23), "odd": torch.ones(3, dtype=torch.bool), "one": torch.tensor(0.5).half()}
-    save_tensors(saved | {"none": torch.ones(0, 2)}, tmp_path / "file")
-    mapped = memory.map_tensors(tmp_path / "file")
-    view = mapped["large"][5:]
-    for _ in range(2):
-        torch.testing.assert_close(mapped, saved | {"none": torch.ones(0, 2)})
-        memory.sweep(heap=True)
-    del mapped
-    assert view.sum() == saved["large"][5:].sum()
-    memory.sweep(heap=False)
-    assert [each.rss for each in psutil.Process().memory_maps() if each.path == str(tmp_path / "file")] == [0]
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="pages are handed back only on Linux")
-def test_handing_pages_back_at_any_moment_changes_no_result(study, plus_bundle, plus_adapted, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_WORTH_SWEEPING", 0)
-    monkeypatch.setattr("rsa.core.store.map_tensors", lambda path: memory.sweep(heap=False) or memory.map_tensors(path))
-    assert rsa.adapt(plus_bundle, study / "target", tmp_path / "adapted").manifest == plus_adapted.manifest

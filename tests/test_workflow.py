@@ -138,11 +138,13 @@ def test_a_changed_setting_redoes_only_what_depends_on_it(study, tmp_path, monke
 
 
 def test_an_interrupted_run_leaves_no_bundle_and_resumes(study, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def interrupt(steps, label):
+        if label == "controlnet":
+            raise KeyboardInterrupt
+        return steps
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("rsa.controlnet.source_edges", interrupt)
+        patch.setattr("rsa.core.loop.progress", interrupt)
         rsa.train(study / "source", tmp_path / "bundle", **BRIEF)
     assert [path.name for path in tmp_path.iterdir()] == ["rsa-work"]
     labels = labels_trained(monkeypatch)
@@ -151,7 +153,7 @@ def test_an_interrupted_run_leaves_no_bundle_and_resumes(study, tmp_path, monkey
 
 
 def test_another_threshold_reuses_the_generations(study, bundle, adapted, monkeypatch):
-    monkeypatch.setattr("rsa.approximation.translate", lambda *_: pytest.fail("generated again"))
+    monkeypatch.setattr("diffusers.DDIMScheduler.step", lambda *_, **__: pytest.fail("generated again"))
     other = rsa.adapt(bundle, study / "target", bundle.folder.with_name("other"), select_t_un=0.01)
     assert other.manifest.parts != adapted.manifest.parts
 

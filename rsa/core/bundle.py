@@ -20,12 +20,12 @@ from .. import __version__
 from .checkpoint import Tensors, save_tensors
 from .device import device, precision
 from .files import Location, checksum, output_folder, publish, staging
+from .fingerprint import LIBRARIES
 from .messages import RSAError
 from .migration import from_format_1
 from .outputs import Inputs
-from .store import LIBRARIES
 
-# %% ../../nbs/core/12_bundle.ipynb #a4961201
+# %% ../../nbs/core/12_bundle.ipynb #0daf5535
 def made_with() -> dict[str, str]:
     """The versions, device and precision in use."""
     libraries = {library: version(library) for library in LIBRARIES}
@@ -52,7 +52,7 @@ class Network(BaseModel, frozen=True):
     kind: str
     architecture: dict[str, Any] = {}
 
-# %% ../../nbs/core/12_bundle.ipynb #ca165705
+# %% ../../nbs/core/12_bundle.ipynb #88a02aaf
 class Manifest(BaseModel, frozen=True):
     """The content of `manifest.json`."""
 
@@ -124,7 +124,7 @@ class Bundle:
         state = f"adapted by {manifest.method}, {manifest.mode}" if manifest.mode else "source"
         return f"Bundle({self.folder.name}: {state}; {manifest.profile} profile; {', '.join(manifest.parts)})"
 
-# %% ../../nbs/core/12_bundle.ipynb #92b10eb1
+# %% ../../nbs/core/12_bundle.ipynb #1449886f
 def bundle_folder(out: Location, inputs: Iterable[Location]) -> Path:
     """The absolute path of a folder that a bundle may be written to, with its work folder beside it."""
     folder, given = output_folder(out), Inputs(inputs)
@@ -154,7 +154,7 @@ def finished(folder: Path, run: str, overwrite: bool) -> Bundle | None:
         )
     return None
 
-# %% ../../nbs/core/12_bundle.ipynb #36db9b7d
+# %% ../../nbs/core/12_bundle.ipynb #ab5ce791
 def _draft(folder: Path, manifest: Manifest, parts: Mapping[str, Tensors]) -> None:
     folder.mkdir()
     paths = {part: folder / f"{part}.safetensors" for part in parts}

@@ -8,56 +8,17 @@ __all__ = ['Loss', 'fit']
 # %% ../../nbs/core/05_loop.ipynb #0941c479
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import Checkpoint, Extra
-from .cuda_graph import ahead, compiled, repays_compiling, replayed
+from .checkpoint import Checkpoint, Stateful
+from .cuda_graph import Compiled, ahead, repays_compiling, replayed
 from .device import autocast, device, generator, place, within_memory
-from .distributed import add_up, own_rows
-from .messages import RSAError, launched_as, progress, say
-from .optimisers import StepSettings, learning_rate, make_optimisers
-
-# %% ../../nbs/core/05_loop.ipynb #4d84b2f1
-Loss = Callable[..., Tensor | None]
-
-
-def _gradient(model: nn.Module, loss: Loss, passes: int, *batch: Tensor) -> Tensor | None:
-    """Leave the gradient of the loss in the model, and return the loss."""
-    model.zero_grad()
-    parts = zip(*(each.tensor_split(min(passes, len(each))) for each in batch), strict=True) if passes > 1 else [batch]
-    values = []
-    for part in parts:
-        with autocast():
-            if (value := loss(*part)) is None:
-                return None
-        (value := value * (len(part[0]) / len(batch[0]))).backward()
-        values.append(value.detach())
-    return torch.stack(values).sum()
-
-
-def _update(parameters: Sequence[Tensor], optimisers: Sequence[torch.optim.Optimizer], clip_norm: float) -> None:
-    if clip_norm:
-        nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=device().type != "mps")
-    for optimiser in optimisers:
-        optimiser.step()
-
-# %% ../../nbs/core/05_loop.ipynb #6c984d39
-def _together(model: nn.Module, measure: Loss, label: str, *batch: Tensor) -> Tensor | None:
-    if len(batch[0]) < launched_as().size:
-        raise RSAError(
-            f"a batch of {len(batch[0])} cannot be shared by {launched_as().size} processes; raise {label}_batch_size"
-        )
-    value = measure(*(rows := own_rows(batch)))
-    assert value is not None
-    layers = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
-    norms = [each for layer in layers for each in layer.buffers() if each.is_floating_point()]
-    shared = [value, *norms, *(each.grad for each in model.parameters() if each.grad is not None)]
-    torch._foreach_mul_(shared, len(rows[0]) / len(batch[0]))
-    add_up(shared)
-    return value
+from .distributed import SharedLoss
+from .messages import RSAError, progress, say
+from .optimisers import StepSettings, learning_rate, make_optimisers, set_rate
+from .torch_state import torch_defaults
 
 # %% ../../nbs/core/05_loop.ipynb #28162d68
 def _diverged(label: str, step: int) -> RSAError:
@@ -65,23 +26,13 @@ def _diverged(label: str, step: int) -> RSAError:
 
 
 def _require_finite(model: nn.Module, label: str, step: int) -> None:
-    if not all(each.isfinite().all() for each in model.state_dict().values()):
+    if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise _diverged(label, step)
 
-# %% ../../nbs/core/05_loop.ipynb #ba4e6068
-def _step(
-    model: nn.Module, loss: Loss, update: Callable[[], None], label: str, static_graph: bool, passes: int
-) -> tuple[Loss, Callable[[], None]]:
-    """The two halves of a step, measuring the gradient and moving the weights, each as fast as it can be made."""
-    measure: Loss = partial(_gradient, model, loss, passes)
-    if not static_graph:
-        return measure, update
-    measure = replayed(measure)
-    if launched_as().size > 1:
-        measure = partial(_together, model, measure, label)
-    return measure, replayed(update)
-
 # %% ../../nbs/core/05_loop.ipynb #19a0e85d
+Loss = Callable[..., Tensor | None]
+
+
 def fit(
     model: nn.Module,
     batch: Callable[[int, torch.Generator], Sequence[Tensor] | None],
@@ -92,37 +43,60 @@ def fit(
     seed: int,
     label: str,
     after: Callable[[int], None] | None = None,
-    extra: Extra | None = None,
+    state: Stateful | None = None,
+    extra: Stateful | None = None,
     static_graph: bool = False,
     passes: int | None = None,
     if_too_large: str = "",
 ) -> list[float]:
     """Train the parameters of `model` that require a gradient, in place. Returns the loss at each step taken."""
-    parameters = [each for each in place(model).parameters() if each.requires_grad]
-    rate = torch.tensor(settings.learning_rate, device=device())
-    optimisers = make_optimisers(parameters, settings, rate)
-    checkpoint = Checkpoint(model, optimisers, extra)
-    done, losses = checkpoint.resume()
-    if done:
-        say(f"Resuming the {label} training after step {done} of {steps}.")
+    state = extra or state
 
-    def make(step: int) -> Sequence[Tensor] | None:
+    def batch_at(step: int) -> Sequence[Tensor] | None:
         return batch(step, generator(label, seed, step))
 
-    if static_graph and (first := make(0)) and repays_compiling(model, steps * first[0][:, 0].numel()):
-        loss = compiled(loss)
-    update = partial(_update, parameters, optimisers, settings.clip_norm)
-    measure, move = _step(model, loss, update, label, static_graph, passes or 1)
+    def backward(*tensors: Tensor) -> Tensor | None:
+        model.zero_grad()
+        values = []
+        for part, weight in shared.parts(tensors, passes or 1):
+            with autocast():
+                value = shared(*part)
+            if value is None:
+                return None
+            (weight * value).backward()
+            values.append(weight * value.detach())
+        return shared.mean(torch.stack(values).sum())
+
+    def update() -> None:
+        if settings.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=device().type != "mps")
+        for optimiser in optimisers:
+            optimiser.step()
+
     advice = f"raise {label}_passes, now {passes}" if passes else f"lower {label}_batch_size"
-    with within_memory(if_too_large or advice):
-        model.train()
-        for step, tensors in zip(progress(range(done, steps), label), ahead(make, range(done, steps)), strict=True):
-            if tensors is not None and (value := measure(*(tensor.to(device()) for tensor in tensors))) is not None:
+    with torch_defaults(), within_memory(if_too_large or advice):
+        parameters = [parameter for parameter in place(model).train().parameters() if parameter.requires_grad]
+        optimisers = make_optimisers(parameters, settings)
+        checkpoint = Checkpoint([model, *optimisers] if state is None else [model, *optimisers, state])
+        done, losses = checkpoint.resume()
+        if done:
+            say(f"Resuming the {label} training after step {done} of {steps}.")
+
+        first = batch_at(0) if static_graph else None
+        if first and repays_compiling(model, steps * first[0][:, 0].numel()):
+            loss = Compiled(loss)
+        shared = SharedLoss(model, loss, label, enabled=static_graph)
+        if static_graph:
+            backward, update = replayed(backward), replayed(update)
+
+        for step, tensors in zip(progress(range(done, steps), label), ahead(batch_at, range(done, steps)), strict=True):
+            value = None if tensors is None else backward(*(tensor.to(device()) for tensor in tensors))
+            if value is not None:
                 losses.append(value.item())
                 if not math.isfinite(losses[-1]):
                     raise _diverged(label, step + 1)
-                rate.fill_(learning_rate(step, steps, settings))
-                move()
+                set_rate(optimisers, learning_rate(step, steps, settings))
+                update()
             if after:
                 model.eval()
                 after(step)
@@ -130,6 +104,8 @@ def fit(
             if checkpoint.due():
                 _require_finite(model, label, step + 1)
                 checkpoint.save(step + 1, losses)
+
+    shared.finish()
     _require_finite(model, label, steps)
     model.eval().zero_grad()
     return losses

@@ -38,7 +38,14 @@ def launched_as() -> Launch:
     """What `accelerate launch` or `torchrun` has told this process."""
     if "LOCAL_RANK" not in os.environ:
         return Launch(0, 1)
-    return Launch(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    defaults = {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "1"}
+    local, rank, size = (os.environ.get(name, default) for name, default in defaults.items())
+    if not all(text.isdecimal() for text in (local, rank, size)) or max(int(local), int(rank)) >= int(size):
+        raise RSAError(
+            f"LOCAL_RANK={local}, RANK={rank} and WORLD_SIZE={size} must be whole numbers, with both ranks below the "
+            "size; unset them, or let `accelerate launch` or `torchrun` set them"
+        )
+    return Launch(int(rank), int(size))
 
 
 _SPEAKING = ContextVar("speaking", default=True)

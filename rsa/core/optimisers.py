@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Optimiser', 'Schedule', 'Rate', 'StepSettings', 'LengthSettings', 'TrainingSettings', 'orthogonalise', 'Muon',
-           'make_optimisers', 'learning_rate']
+           'make_optimisers', 'set_rate', 'learning_rate']
 
-# %% ../../nbs/core/04_optimisers.ipynb #591aa2cf
+# %% ../../nbs/core/04_optimisers.ipynb #6504c432
 import math
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
@@ -15,10 +15,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from .device import autocast
+from .device import autocast, device
 from .settings import Amount, Batch, Count, Group, setting
 
-# %% ../../nbs/core/04_optimisers.ipynb #b122dee0
+# %% ../../nbs/core/04_optimisers.ipynb #a4d63fba
 Optimiser = Literal["sgd", "adam", "adamw", "muon"]
 Schedule = Literal["constant", "cosine"]
 Rate = Annotated[float, Field(gt=0, le=1e30)]
@@ -86,16 +86,31 @@ class Muon(torch.optim.Optimizer):
                 kernel.movedim(1, -1).sub_(size * update.reshape(gradient.shape))
 
 # %% ../../nbs/core/04_optimisers.ipynb #f8da248b
-def make_optimisers(parameters: Sequence[Tensor], settings: StepSettings, rate: Tensor) -> list[torch.optim.Optimizer]:
+def _suits_muon(parameter: Tensor) -> bool:
+    return parameter.ndim == 4 and min(parameter.shape[:2]) >= 16
+
+
+def make_optimisers(parameters: Sequence[Tensor], settings: StepSettings) -> list[torch.optim.Optimizer]:
     """The optimisers that the settings ask for, which share out the parameters."""
+    rate = torch.tensor(settings.learning_rate, device=device())
     if settings.optimiser == "sgd":
         return [torch.optim.SGD(parameters, rate, momentum=0.9, fused=True)]
-    by_muon = [settings.optimiser == "muon" and each.ndim == 4 and min(each.shape[:2]) >= 16 for each in parameters]
-    kernels = [each for each, chosen in zip(parameters, by_muon, strict=True) if chosen]
-    others = [each for each, chosen in zip(parameters, by_muon, strict=True) if not chosen]
+    kernels, others = list[Tensor](), list[Tensor]()
+    for parameter in parameters:
+        if settings.optimiser == "muon" and _suits_muon(parameter):
+            kernels.append(parameter)
+        else:
+            others.append(parameter)
     kind = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
     adam = kind(others, rate, fused=True, capturable=rate.is_cuda)
     return [adam, Muon(kernels, rate)] if kernels else [adam]
+
+
+def set_rate(optimisers: Sequence[torch.optim.Optimizer], rate: float) -> None:
+    """Change the learning rate in place."""
+    for optimiser in optimisers:
+        for group in optimiser.param_groups:
+            group["lr"].fill_(rate)
 
 # %% ../../nbs/core/04_optimisers.ipynb #75ad5f4b
 def learning_rate(step: int, steps: int, settings: StepSettings) -> float:

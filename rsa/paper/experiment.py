@@ -16,14 +16,15 @@ from torch import Tensor
 from ..contract import Method, Mode, Models, Run, predict_scan
 from ..core.device import default_profile
 from ..core.files import Location, output_folder
+from ..core.fingerprint import call_id, run_id
 from ..core.messages import RSAError, say
 from ..core.outputs import Output
 from ..core.settings import Settings, override
-from ..core.store import Store, call_fingerprint
+from ..core.store import Store
 from ..data.grid import has_placeholder_geometry
 from ..data.slices import Labelled
 from ..finetune import NothingAccepted
-from ..methods import PARTS, assemble, find_method
+from ..methods import METHODS, PARTS, assemble, find_method
 from ..metrics import Summary
 from .record import Record, open_results
 from .study import Study, counts_note, open_study, phantom_folder, score_cohort
@@ -138,7 +139,8 @@ def open_experiment(
         say("Some scored labels have placeholder geometry, so the tables give no distances in mm.")
         settings = override(settings, {"protocol_distances": False})
     content = (opened.name, opened.source, opened.target[:2], opened.scored[:2])
-    run = call_fingerprint("rsa.paper.experiment.Experiment", content, profile, settings, seeds)
+    ours = [code for code in (*PARTS.values(), *METHODS.values()) if call_id(code)]  # a user's own only adds a row
+    run = run_id(ours, content, profile, settings, seeds)
     counts = {each: len(getattr(opened, each).slices) for each in ("source", "target", "scored")}
     record = Record(
         run=run, study=opened.name, slices=counts, profile=profile, seeds=list(range(seeds)), settings=settings

@@ -16,15 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.files import publish, staging
+from ..core.fingerprint import run_id
 from ..core.messages import RSAError, listed, say
 from ..core.settings import Settings
-from ..core.store import Store, call_fingerprint
+from ..core.store import Store, stored_folder
 from ..core.threads import in_threads
 from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
 from ..data.grid import Grid
 from ..data.labels import tumour
-from ..data.phantom import make_phantom
+from ..data.phantom import make_phantom, patient
 from ..data.scans import Scan, reoriented, voxel_size
 from ..data.slices import Example, Labelled, Slice, slice_cohort, to_mask
 from ..data.vs_seg import patient_number
@@ -121,12 +121,9 @@ def open_study(folder: Path, name: str, settings: Settings, store: Store) -> Stu
 
 # %% ../../nbs/paper/01_study.ipynb #508fa938
 def phantom_folder(store: Store, patients: int) -> Path:
-    """The phantom study, written if it is not there yet."""
-    folder = store.ready() / f"phantom-{call_fingerprint('rsa.data.phantom.make_phantom', patients)}"
-    if not folder.exists():
-        with staging(store.folder) as scratch:
-            publish(make_phantom(scratch / "study", patients=patients), folder)
-    return folder
+    """The phantom study, written unless it is there and whole."""
+    name = f"phantom-{run_id([patient, make_phantom.__code__], patients)}"
+    return stored_folder(store, name, lambda folder: make_phantom(folder, patients=patients))
 
 # %% ../../nbs/paper/01_study.ipynb #92d4271b
 def score_cohort(cohort: Sliced, probabilities: Sequence[Tensor], protocol: ProtocolSettings) -> dict[str, Summary]:

@@ -10,20 +10,20 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import get_args
-from uuid import uuid4
 
 import torch
 from torch import Tensor
 
 from ..contract import Adapted, Mode, Review, Run
 from ..core.bundle import Bundle, Manifest, StoredSettings, bundle_folder, finished, write_bundle
-from ..core.device import device, precision, weights
+from ..core.device import device, in_turn, precision, weights
 from ..core.distributed import leading
 from ..core.files import Location, claimed, output_folder
+from ..core.fingerprint import run_id
 from ..core.messages import RSAError, say
 from ..core.outputs import Output
 from ..core.settings import Settings, override
-from ..core.store import Store, call_fingerprint, can_fingerprint
+from ..core.store import Store
 from ..data.classes import Classes
 from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.grid import Grid
@@ -69,7 +69,7 @@ def _write_masks(
             probabilities = torch.stack([probability for _, probability in pairs])
             save_scan(to_mask(probabilities, scans[case], classes), scratch)
 
-# %% ../../nbs/verbs/02_adapt.ipynb #f594bb1c
+# %% ../../nbs/verbs/02_adapt.ipynb #29c86b98
 def _manifest(source: Bundle, name: str, method: str, run: Run, grid: Grid, adapted: Adapted) -> Manifest:
     return Manifest(
         run=name,
@@ -95,6 +95,7 @@ def _write_result(
         write_report(report, review)
 
 # %% ../../nbs/verbs/02_adapt.ipynb #892cad4f
+@in_turn()
 def adapt(
     bundle: Location,
     target: Scans,
@@ -149,9 +150,7 @@ def adapt(
     chosen, models = find_method(method), load_models(source, find_method(method).parts, settings)
     with store.claim(folder):
         slices = slice_cohort(cohort, None, grid, spacing, store).slices
-        # We cannot see edits to a method from outside the package, so no earlier run of it counts as this one.
-        edition = None if can_fingerprint(chosen.adapt) else uuid4().hex
-        name = call_fingerprint("rsa.verbs.adapt.adapt", models, slices, grid, method, edition, mode, settings, seed)
+        name = run_id(chosen, models, slices, grid, method, mode, settings, seed)
         done, report = finished(folder, name, overwrite), open_report(folder, name, inputs, overwrite, chosen.reviews)
         online = None if masks is None else open_masks(masks, cohort, inputs, name, overwrite)
         if online:

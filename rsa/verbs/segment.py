@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from ..contract import Prediction, predict_scan
 from ..core.bundle import Bundle
+from ..core.device import in_turn
 from ..core.files import Location, claimed, output_folder
+from ..core.fingerprint import fingerprint, run_id
 from ..core.messages import RSAError, progress
-from ..core.store import call_fingerprint, fingerprint
 from ..core.threads import in_threads
 from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.grid import preflight
@@ -40,8 +41,9 @@ class Predictor:
         return predict_scan(self.method, self.models, slices, self.settings, self.grid)
 
     def recipe(self) -> str:
-        """A fingerprint of all that decides a prediction, but for the bundle and the scan."""
-        return call_fingerprint("rsa.verbs.segment.Predictor", self.settings, self.spacing)
+        """A fingerprint of all that decides a prediction, but for the scan."""
+        code = Predictor.slice, Predictor.predict, self.method.predict
+        return run_id(code, self.models, self.settings, self.grid, self.spacing)
 
 # %% ../../nbs/verbs/03_segment.ipynb #badbaccf
 def _masks(predictor: Predictor, cohort: Cohort) -> Iterator[Scan]:
@@ -78,6 +80,7 @@ def _write_all(predictor: Predictor, cohort: Cohort, handover: Handover) -> None
     list(in_threads(write, predictions()))
 
 # %% ../../nbs/verbs/03_segment.ipynb #7dd8a5c3
+@in_turn()
 def segment(
     bundle: Location,
     scans: Scans,

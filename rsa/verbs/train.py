@@ -12,11 +12,12 @@ from pathlib import Path
 
 from ..contract import Run
 from ..core.bundle import Bundle, Manifest, StoredSettings, bundle_folder, finished, write_bundle
-from ..core.device import default_profile, device, precision
+from ..core.device import default_profile, device, in_turn, precision
 from ..core.distributed import leading
 from ..core.files import Location
+from ..core.fingerprint import run_id
 from ..core.messages import RSAError, say
-from ..core.store import Store, call_fingerprint
+from ..core.store import Store
 from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort
 from ..data.grid import Grid, GridSettings, source_grid
 from ..data.slices import Labelled, slice_cohort
@@ -56,6 +57,7 @@ def read_source(
     return grid, source
 
 # %% ../../nbs/verbs/01_train.ipynb #d5120a32
+@in_turn()
 def train(
     source: Scans,
     out: Location,
@@ -108,7 +110,7 @@ def train(
     marks = _labels_for(source, labels, sequence, label)
     with store.claim(folder):
         grid, labelled = read_source(images, marks, settings.grid, spacing, store, plane)
-        name = call_fingerprint("rsa.verbs.train.train", labelled, grid, methods[0], parts, profile, settings, seed)
+        name = run_id([PARTS[part] for part in parts], labelled, grid, methods[0], parts, profile, settings, seed)
         if bundle := finished(folder, name, overwrite):
             say("This training is already finished.")
             return bundle

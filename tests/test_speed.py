@@ -72,6 +72,9 @@ def test_compiled_steps_train_and_translate_what_plain_ones_do(study, bundle, tm
     count = len(graphs)
     torch.testing.assert_close(generations("compiled"), expected[1], atol=1, rtol=0)
     assert 3 <= count < len(graphs)
+    stages = sorted(tmp_path.glob("compiled/rsa-work/*.safetensors"))
+    rsa.adapt(bundle, scan, tmp_path / "compiled/again", finetune_steps=1)
+    assert sorted(tmp_path.glob("compiled/rsa-work/*.safetensors")) == stages, "compiling renames no stage"
 
 
 def test_on_a_gpu_only_long_jobs_are_compiled(monkeypatch):

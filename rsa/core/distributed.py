@@ -20,7 +20,6 @@ from .environment import chosen
 from .messages import RSAError, launched_as, progress
 
 # %% ../../nbs/core/07_distributed.ipynb #9ade88f5
-@cache
 def join() -> Any:
     """Accelerate's state, or None if this process is alone."""
     if launched_as().size == 1:
@@ -30,6 +29,11 @@ def join() -> Any:
             f"WORLD_SIZE={launched_as().size} needs a MASTER_ADDR and a MASTER_PORT; "
             "start the processes with `accelerate launch` or `torchrun`, or unset LOCAL_RANK"
         )
+    return _connected()
+
+
+@cache
+def _connected() -> Any:
     from accelerate import PartialState
 
     return PartialState(cpu=not torch.cuda.is_available() or chosen("RSA_DEVICE") == "cpu", timeout=timedelta(hours=6))

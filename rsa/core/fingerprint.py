@@ -78,6 +78,8 @@ def _class_parts(kind: type) -> list[object]:
     if not _is_ours(kind.__module__):
         return [kind.__module__, kind.__qualname__]
     members = {name: member for name, member in vars(kind).items() if _is_behaviour(kind, name, member)}
+    if getattr(members.get("step"), "hooked", False):  # PyTorch wraps an optimiser's step when one is first made
+        members["step"] = members["step"].__wrapped__
     if issubclass(kind, BaseModel):
         members |= {name: (field.default, field.default_factory) for name, field in kind.model_fields.items()}
     return [kind.__qualname__, kind.__bases__, members]

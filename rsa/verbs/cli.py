@@ -226,8 +226,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):  # a file's name need not be text that the terminal can show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        from rsa.core.environment import check_environment
         from rsa.core.messages import launched_as
 
+        check_environment()
         if launched_as().size > 1 and request.command not in ("train", "adapt"):
             raise rsa.RSAError("only `train` and `adapt` can be shared between processes")
         text = _run(request)

@@ -82,7 +82,7 @@ def test_odd_voxels_give_finite_slices(voxels):
 
 
 def test_a_placeholder_slice_is_fitted_to_the_source_unless_its_spacing_is_given(capsys):
-    scan = Scan("a", np.eye(448), np.diag([-1, -1, 1, 1]))
+    scan = Scan("a", np.random.default_rng(0).random((448, 448)), np.diag([-1, -1, 1, 1]))
     preflight(open_cohort(scan), GRID, spacing=0.5)
     (given,) = to_slices(scan, GRID, spacing=0.5)
     assert given.image.shape == (1, 160, 160) and not capsys.readouterr().err

@@ -86,7 +86,7 @@ def size_is_guessed(scan: Scan, grid: Grid, spacing: float | None) -> bool:
 
 def _likely_field(image: Array, grid: Grid) -> float:
     borders = [np.median(border) for border in (image[0], image[-1], image[:, 0], image[:, -1])]
-    whole_head = max(borders) < 0.1
+    whole_head = max(borders) < 0.1 < image.max()
     return HEAD_FIELD_MM if whole_head and max(grid.field_mm) < SMALLEST_HEAD_MM else max(grid.field_mm)
 
 # %% ../../nbs/data/04_grid.ipynb #af42a4d0

@@ -75,12 +75,13 @@ class Labelled(NamedTuple):
 
 # %% ../../nbs/data/05_slices.ipynb #1865a716
 def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store | None = None) -> list[Slice]:
-    """The axial slices of a scan on the grid, from the feet up."""
+    """The slices of a scan on the grid, cut as its `slicing` says. Axial ones run from the feet up."""
     voxels, pixel = reoriented(scan), pixel_size(scan, spacing, grid)
     height, width = np.multiply(voxels.shape[1:], pixel).tolist()
     rows, columns = (grid.resize or max(1, round(length / grid.pixel_mm)) for length in (height, width))
     require_within_limits((len(voxels), rows, columns), f"{scan.case}, on the model's grid,")
-    shape, window_hu = (rows, columns), grid.window_hu if grid.intensity == "window-for-ct" else None
+    shape = rows, columns
+    window_hu = grid.window_hu if grid.intensity == "window-for-ct" else None
     stack = store(image_slices, voxels, shape, window_hu) if store else image_slices(voxels, shape, window_hu)
     voxel = (voxel_size(scan)[0], height / rows, width / columns)
     return [Slice(image, scan.case, position, voxel) for position, image in enumerate(stack["images"])]
@@ -91,7 +92,7 @@ def to_examples(slices: Sequence[Slice], label: Scan, classes: Classes, store: S
     _, rows, columns = slices[0].image.shape
     marked = tumour(label) if classes == TUMOUR else class_masks(reoriented(label), classes)
     labels = store(label_slices, marked, (rows, columns))["labels"]
-    return [Example(each.image, marked) for each, marked in zip(slices, labels, strict=True)]
+    return [Example(one.image, masks) for one, masks in zip(slices, labels, strict=True)]
 
 # %% ../../nbs/data/05_slices.ipynb #ee2ccf2c
 def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: float | None, store: Store) -> Labelled:
@@ -107,9 +108,11 @@ def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: flo
     if labels is not None:
         require_pairs(images, labels)
     preflight(images, grid, spacing)
-    scans = list(progress(in_threads(read, images), "read", len(images)))
-    slices = [each for scan in scans for each in scan.slices]
-    return Labelled(slices, [each for scan in scans for each in scan.examples])
+    whole = Labelled([], [])
+    for slices, examples in progress(in_threads(read, images), "read", len(images)):
+        whole.slices.extend(slices)
+        whole.examples.extend(examples)
+    return whole
 
 # %% ../../nbs/data/05_slices.ipynb #3448a4a5
 def to_mask(probabilities: Tensor, scan: Scan, classes: Classes = TUMOUR) -> Scan:

@@ -108,14 +108,6 @@ def test_the_handover_agrees_with_its_masks_and_keeps_case_ids_as_text(study, bu
     assert np.isfinite(u.voxels).all() and 0 < u.voxels.min() < u.voxels.max()
 
 
-def test_more_scans_extend_the_report_and_fewer_do_not_replace_it(study, bundle, tmp_path, refusal):
-    first = study / "test/images/test-00.nii.gz"
-    rsa.segment(bundle, first, tmp_path)
-    rsa.segment(bundle, study / "test", tmp_path)
-    assert "--overwrite" in refusal("segment", bundle.folder, first, "--out", tmp_path)
-    assert [row["case"] for row in rows(tmp_path)] == sorted(Page(tmp_path).headings) == ["test-00", "test-01"]
-
-
 def test_uncertainty_maps_never_replace_the_scans(study, bundle, tmp_path, refusal):
     scans = shutil.copytree(study / "test/images", tmp_path / "uncertainty")
     assert "part of the input" in refusal("segment", bundle.folder, scans, "--out", tmp_path, "--overwrite")

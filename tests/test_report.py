@@ -98,6 +98,16 @@ def test_a_lost_report_is_made_again_without_training(study, plus_bundle, plus_a
         assert read(rsa.adapt(plus_bundle, study / "target", beside)) == before
 
 
+def test_notes_in_a_report_stay_until_it_is_overwritten(study, plus_bundle, plus_adapted, beside, refusal):
+    command = ("adapt", plus_bundle.folder, study / "target", "--out", beside)
+    before = read(rsa.adapt(plus_bundle, study / "target", beside))
+    (report_folder(beside) / "report.md").write_text("my notes")
+    assert read(rsa.adapt(plus_bundle, study / "target", beside))[0] == "my notes"
+    (report_folder(beside) / "gallery.png").unlink()
+    assert "report.md was changed" in refusal(*command)
+    assert read(rsa.adapt(plus_bundle, study / "target", beside, overwrite=True)) == before
+
+
 def test_a_report_goes_with_its_bundle_and_other_files_stay(study, plus_bundle, beside):
     rsa.adapt(plus_bundle, study / "target", beside)
     (report_folder(beside) / "notes.txt").write_text("mine")
@@ -105,11 +115,12 @@ def test_a_report_goes_with_its_bundle_and_other_files_stay(study, plus_bundle, 
     assert [path.name for path in report_folder(beside).iterdir()] == ["notes.txt"]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("report.md", "different run"), ("manifest.json", "is a bundle")])
+@pytest.mark.parametrize(("name", "cause"), [("report.md", "no record of writing"), ("manifest.json", "is a bundle")])
 def test_nothing_in_the_reports_place_is_lost(study, plus_bundle, beside, refusal, no_training, name, cause):
     report_folder(beside).mkdir()
+    (report_folder(beside) / "part.safetensors").touch()
     (mine := report_folder(beside) / name).write_text("mine")
-    assert cause in refusal("adapt", plus_bundle.folder, study / "target", "--out", beside)
+    assert cause in refusal("adapt", plus_bundle.folder, study / "target", "--out", beside, "--overwrite")
     assert mine.read_text() == "mine" and not beside.exists()
 
 

@@ -106,7 +106,7 @@ def test_agreement_of_two_masks_is_their_dice_and_of_many_the_pooled_one():
 
 
 def test_either_voter_can_be_left_out():
-    votes = Votes(painted=torch.tensor([1.0, 0]), direct=torch.tensor([0.0, 1]), generations_agree=1)
+    votes = Votes(painted=torch.tensor([1.0, 0]), direct=torch.tensor([0.0, 1]), generations_agree=[1])
     assert [votes.joint(weight).tolist() for weight in (0, 0.25, 1)] == [[0, 1], [0.25, 0.75], [1, 0]]
 
 

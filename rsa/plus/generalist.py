@@ -95,12 +95,11 @@ def train_generalist(
     return fit_segmenter(model, batch, len(slices), loss, settings, seed, "generalist")
 
 # %% ../../nbs/plus/04_generalist.ipynb #b576ca9c
-def predict_mirrored(model: Generalist, scan: Sequence[Slice]) -> tuple[Tensor, Tensor]:
-    """The (slice, rows, columns) probability and uncertainty of one scan, each averaged with its mirror image's."""
+def predict_mirrored(model: Generalist, scan: Sequence[Slice], mirror: bool = True) -> tuple[Tensor, Tensor]:
+    """One scan's (slice, class, rows, columns) probabilities and its uncertainty, averaged with its mirror image's."""
     slabs = volume(scan)[torch.tensor(neighbours(scan, model.reach_mm))]
-
-    def ask(view: Tensor) -> Tensor:
-        return torch.stack([torch.cat(maps) for maps in predict(model, list(view))])
-
-    gamma, u = (ask(slabs) + ask(slabs.flip(-1)).flip(-1)) / 2
-    return gamma, u
+    gamma, u = map(torch.stack, predict(model, list(slabs)))
+    if not mirror:
+        return gamma, u
+    mirrored_gamma, mirrored_u = map(torch.stack, predict(model, list(slabs.flip(-1))))
+    return (gamma + mirrored_gamma.flip(-1)) / 2, (u + mirrored_u.flip(-1)) / 2

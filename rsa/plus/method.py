@@ -18,7 +18,7 @@ from ..core.checkpoint import Tensors
 from ..core.distributed import shared_out
 from ..core.messages import say
 from ..core.settings import Settings
-from ..data.slices import Slice
+from ..data.slices import Slice, winners
 from .generalist import Generalist, predict_mirrored
 from .outline import OutlineSettings, outline
 from .painter import paint
@@ -28,10 +28,14 @@ from .student import StudentSettings, admit, confidence, train_student
 from .votes import Votes, VoteSettings, poll
 
 # %% ../../nbs/plus/01_method.ipynb #98faf563
+def _outline(votes: Tensor, scan: Sequence[Slice], rule: OutlineSettings) -> Tensor:
+    return torch.stack([outline(vote, volume(scan), scan[0].spacing, rule) for vote in votes.unbind(1)], dim=1)
+
+
 def outline_votes(votes: Votes, scan: Sequence[Slice], vote: VoteSettings, rule: OutlineSettings) -> Tensors:
     """The pseudo-label of a scan, and how sure the voters are of it."""
     joint = votes.joint(vote.painter_weight)
-    label = outline(joint, volume(scan), scan[0].spacing, rule.model_copy(update={"cut": vote.cut})) > 0.5
+    label = winners(_outline(joint, scan, rule.model_copy(update={"cut": vote.cut})), dim=1)
     return {"label": label, "confidence": torch.tensor(confidence(joint, label))}
 
 
@@ -44,9 +48,8 @@ def label_scan(models: Models, scan: Sequence[Slice], run: Run) -> Case:
 # %% ../../nbs/plus/01_method.ipynb #63252d8d
 def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
     """RSA+'s prediction for one scan."""
-    gamma, u = predict_mirrored(models["generalist"], scan)
-    tumour = outline(gamma, volume(scan), scan[0].spacing, settings.outline)
-    return Prediction(tumour[:, None], gamma[:, None], u[:, None])
+    gamma, u = predict_mirrored(models["generalist"], scan, settings.plus_augment.mirror)
+    return Prediction(_outline(gamma, scan, settings.outline), gamma, u)
 
 
 def read_with(generalist: Generalist, scan: Sequence[Slice], settings: Settings) -> Tensors:
@@ -64,13 +67,15 @@ def self_train(
 ) -> Generalist:
     """A student of `model`, through the store."""
     settings, student = run.settings, deepcopy(model)
-    how = run.window, settings.slab, settings.plus_augment, settings.loss, length
-    student.load_state_dict(run.stage(train_student, model, slices, labels, *how, run.seed))
+    slab, augment, loss = settings.slab, settings.plus_augment, settings.loss
+    student.load_state_dict(
+        run.stage(train_student, model, slices, labels, run.window, slab, augment, loss, length, run.seed)
+    )
     return student
 
 
 def _material(cases: Sequence[Case]) -> tuple[list[Slice], list[Tensor]]:
-    return [each for case in cases for each in case.scan], [each for case in cases for each in case.label[:, None]]
+    return [plane for case in cases for plane in case.scan], [label for case in cases for label in case.label]
 
 # %% ../../nbs/plus/01_method.ipynb #57a94f13
 def _one_pass(model: Generalist, cases: Sequence[Case], run: Run) -> tuple[Generalist, list[int], list[Tensor]]:
@@ -83,7 +88,7 @@ def _one_pass(model: Generalist, cases: Sequence[Case], run: Run) -> tuple[Gener
             model = self_train(model, *_material([cases[index]]), brief, run)
             admitted.append(index)
         online[index] = run.stage(read_with, model, cases[index].scan, settings)["tumour"]
-    return model, admitted, [each for index in sorted(online) for each in online[index]]
+    return model, admitted, [plane for index in sorted(online) for plane in online[index]]
 
 # %% ../../nbs/plus/01_method.ipynb #53772b7e
 def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
@@ -101,12 +106,17 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     say(f"The votes found a tumour in {found} of {len(cases)} scans, and the model learnt from {len(admitted)}.")
 
     def segment(scan: Sequence[Slice]) -> Tensor:
-        return run.stage(read_with, student, scan, settings)["tumour"][:, 0] > 0.5
+        return winners(run.stage(read_with, student, scan, settings)["tumour"].float(), dim=1)
 
     def repaint(scan: Sequence[Slice], at: int) -> Tensor:
         near = sorted(set(neighbours(scan, models["painter"].reach_mm)[at]))
         slab = paint(
-            models["painter"], [scan[index] for index in near], settings.vote.edge_shares, settings.vote.steps, run.seed
+            models["painter"],
+            [scan[index] for index in near],
+            settings.vote.edge_shares,
+            settings.vote.steps,
+            run.seed,
+            settings.plus_augment.mirror,
         )
         return slab[:, near.index(at)]
 

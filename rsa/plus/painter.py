@@ -103,7 +103,8 @@ def train_painter(
         shares = torch.empty(len(images)).uniform_(fewest, most, generator=random)
         foreign = zip(randomise_contrast(images, masks, contrast, random), shares.tolist(), strict=True)
         edges = torch.cat([ranked_edges(image, [share], blur) for three, share in foreign for image in three])
-        return edges.view_as(images).float(), 2 * images[:, 1:2] - 1, y, *draw_noise(y, TIMESTEPS, settings, random)
+        clean, labelled = 2 * images[:, 1:2] - 1, y.sum(1, keepdim=True)
+        return edges.view_as(images).float(), clean, labelled, *draw_noise(clean, TIMESTEPS, settings, random)
 
     def loss(edges: Tensor, clean: Tensor, y: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         noisy = model.process.add_noise(clean, noise, t)  # type: ignore[arg-type]
@@ -114,18 +115,20 @@ def train_painter(
 
 # %% ../../nbs/plus/05_painter.ipynb #fb131f47
 @torch.no_grad()
-def paint(model: Painter, scan: Sequence[Slice], shares: Sequence[float], steps: int, seed: int) -> Tensor:
+def paint(
+    model: Painter, scan: Sequence[Slice], shares: Sequence[float], steps: int, seed: int, mirror: bool = True
+) -> Tensor:
     """(generation, slice, rows, columns) source-like images of one scan, a generation for each share of edges."""
-    around, images = torch.tensor(neighbours(scan, model.reach_mm)), [each.image for each in scan]
+    around, images = torch.tensor(neighbours(scan, model.reach_mm)), [plane.image for plane in scan]
     edges = torch.stack(list(in_threads(lambda image: ranked_edges(image[0], shares, model.edge_blur), images)), dim=1)
 
     def draw(number: int, span: slice) -> Tensor:
-        streams = (generator("paint", seed, each.case, each.position, number) for each in scan[span])
-        mirror = [-1] * (number % 2)
+        streams = (generator("paint", seed, plane.case, plane.position, number) for plane in scan[span])
+        flipped = [-1] if mirror and number % 2 else []
         noise = torch.stack([torch.randn(images[0].shape, generator=stream) for stream in streams])
-        denoise = partial(model, edges=edges[number, around[span]].to(device()).flip(mirror).float())
+        denoise = partial(model, edges=edges[number, around[span]].to(device()).flip(flipped).float())
         with autocast():
-            return ddim(denoise, model.process, noise.to(device()), steps).flip(mirror).cpu()
+            return ddim(denoise, model.process, noise.to(device()), steps).flip(flipped).cpu()
 
     generations = [torch.cat(list(in_batches(partial(draw, number), images))) for number in range(len(shares))]
     return torch.stack(generations)[:, :, 0]

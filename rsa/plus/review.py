@@ -35,7 +35,7 @@ class Case(NamedTuple):
 def scan_figures(case: Case, mask: Tensor, admitted: bool) -> dict[str, float]:
     """The figures of one scan. `mask` is the adapted model's."""
     agreements = {
-        "generations": case.votes.generations_agree,
+        "generations": sum(case.votes.generations_agree) / len(case.votes.generations_agree),
         "voters": agreement(torch.stack([case.votes.painted, case.votes.direct])),
         "student": agreement(torch.stack([case.label, mask])),
     }
@@ -47,7 +47,7 @@ def scan_figures(case: Case, mask: Tensor, admitted: bool) -> dict[str, float]:
         "label_cm3": cm3 * int(case.label.sum()),
         "mask_cm3": cm3 * int(mask.sum()),
         "mask_share": float(mask.float().mean()),
-        "tumour_slices": int(case.label.any((1, 2)).sum()),
+        "tumour_slices": int(case.label.any((1, 2, 3)).sum()),
         "admitted": admitted,
     }
 
@@ -117,9 +117,9 @@ def review(
     order, pictures = sorted(range(len(cases)), key=lambda index: figures[index]["agreement"]), {}
     for rank in np.linspace(0, len(cases) - 1, min(settings.pictures, len(cases))):
         scan, votes, label, _ = cases[order[round(rank)]]
-        at = int(votes.joint(0.5).square().sum((1, 2)).argmax())
+        at = int(votes.joint(0.5).square().sum((1, 2, 3)).argmax())
         image, (few, *_, many) = scan[at].image, repaint(scan, at)
-        plain = [(each, None) for each in (image, few, many, votes.painted[at], votes.direct[at])]
+        plain = [(each, None) for each in (image, few, many, votes.painted[at].sum(0), votes.direct[at].sum(0))]
         pictures[scan[at].case] = [*plain, (image, label[at]), (image, segment(scan)[at].clone())]
     by_case = {cases[index].scan[0].case: figures[index] for index in order}
     return Review(by_case, pictures, _CAPTIONS, warn(figures, settings))

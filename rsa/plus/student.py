@@ -46,13 +46,14 @@ class StudentSettings(TrainingSettings):
 
 # %% ../../nbs/plus/08_student.ipynb #8f97d12b
 def confidence(votes: Tensor, label: Tensor) -> float:
-    """The mean vote inside a mask, or 0 if it is empty."""
-    return float(votes[label].mean()) if label.any() else 0.0
+    """The mean vote inside a (slice, class, rows, columns) mask, averaged over the classes. An empty class counts 0."""
+    axes = (0, 2, 3)
+    return float(((votes * label).sum(axes) / label.sum(axes).clamp(min=1)).mean())
 
 
 def admit(confidences: Sequence[float], settings: GateSettings) -> list[int]:
     """The indices of the scans to learn from."""
-    ranked = sorted((index for index, each in enumerate(confidences) if each), key=lambda index: -confidences[index])
+    ranked = sorted((index for index, value in enumerate(confidences) if value), key=lambda index: -confidences[index])
     return sorted(ranked[: max(settings.scans, round(settings.share * len(ranked)))])
 
 # %% ../../nbs/plus/08_student.ipynb #a6ee6393

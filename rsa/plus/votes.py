@@ -46,24 +46,26 @@ def poll_generations(
     edge_shares: Sequence[float],
     steps: int,
     seed: int,
+    mirror: bool,
 ) -> Tensors:
-    """The segmenter's mean probability over the generations of one scan, and their agreement."""
-    generations = paint(painter, scan, edge_shares, steps, seed)
-    maps = torch.stack([torch.cat(predict(segmenter, list(images[:, None]))[0]) for images in generations])
-    return {"vote": maps.mean(0).half(), "agreement": torch.tensor(agreement(maps))}
+    """The segmenter's mean probabilities over the generations of one scan, and their agreement on each class."""
+    generations = paint(painter, scan, edge_shares, steps, seed, mirror)
+    maps = torch.stack([torch.stack(predict(segmenter, list(images[:, None]))[0]) for images in generations])
+    agreements = [agreement(of_class) for of_class in maps.unbind(2)]
+    return {"vote": maps.mean(0).half(), "agreement": torch.tensor(agreements)}
 
 
-def poll_generalist(generalist: Generalist, scan: Sequence[Slice]) -> Tensors:
-    """The generalist's probability for one scan."""
-    return {"vote": predict_mirrored(generalist, scan)[0].half()}
+def poll_generalist(generalist: Generalist, scan: Sequence[Slice], mirror: bool) -> Tensors:
+    """The generalist's probabilities for one scan."""
+    return {"vote": predict_mirrored(generalist, scan, mirror)[0].half()}
 
 # %% ../../nbs/plus/06_votes.ipynb #ad4a11f3
 class Votes(NamedTuple):
-    """Each voter's (slice, rows, columns) probabilities for one scan."""
+    """Each voter's (slice, class, rows, columns) probabilities for one scan."""
 
     painted: Tensor
     direct: Tensor
-    generations_agree: float
+    generations_agree: Sequence[float]  # for each class
 
     def joint(self, painter_weight: float) -> Tensor:
         return self.direct.float().lerp(self.painted.float(), painter_weight)
@@ -72,6 +74,7 @@ class Votes(NamedTuple):
 def poll(models: Models, scan: Sequence[Slice], run: Run) -> Votes:
     """Both votes, through the store."""
     shares, steps = run.settings.vote.edge_shares, run.settings.vote.steps
-    painted = run.stage(poll_generations, models["segmenter"], models["painter"], scan, shares, steps, run.seed)
-    direct = run.stage(poll_generalist, models["generalist"], scan)
-    return Votes(painted["vote"], direct["vote"], float(painted["agreement"]))
+    mirror = run.settings.plus_augment.mirror
+    painted = run.stage(poll_generations, models["segmenter"], models["painter"], scan, shares, steps, run.seed, mirror)
+    direct = run.stage(poll_generalist, models["generalist"], scan, mirror)
+    return Votes(painted["vote"], direct["vote"], painted["agreement"].tolist())

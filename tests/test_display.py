@@ -40,3 +40,19 @@ def test_a_cohort_and_a_check_are_pictures_and_scores_are_a_table(study):
 def test_a_mask_of_another_scan_is_not_drawn():
     with pytest.raises(rsa.RSAError, match="different grids"):
         rsa.show(patient("a", "hrT2")[0], rsa.Scan("a", np.ones((4, 4, 4)), np.eye(4)))
+
+
+def test_each_label_value_has_its_own_colour_and_0_255_is_one_class():
+    scan = patient("a", "hrT2")[0]
+    voxels = np.zeros(scan.voxels.shape, np.uint8)
+    voxels[20:40, 20:40], voxels[100:120, 20:40] = 1, 2
+    orange, blue = (0, 140, 255), (255, 170, 70)
+    for values, colours in [(voxels, {orange, blue}), (2.0 * (voxels == 2), {blue}), (255 * (voxels > 0), {orange})]:
+        (picture,) = pictures(rsa.show(scan, rsa.Scan("a", values, scan.affine), slices=1))
+        assert {tuple(pixel) for pixel in picture[np.ptp(picture, axis=-1) > 0].tolist()} == colours
+    assert "1 is orange, 2 is blue" in repr(rsa.show(scan, rsa.Scan("a", voxels, scan.affine)))
+
+
+def test_a_stack_that_is_not_axial_says_how_it_is_shown():
+    scan = rsa.Scan("a", np.random.default_rng(0).random((4, 30, 20)), np.diag([5, 1, 1, 1]))
+    assert "sagittal slices that run from A to P" in repr(rsa.show(scan)) and pictures(scan)[0].shape == (147, 220, 3)

@@ -17,8 +17,8 @@ from rsa.core.outputs import Output
 from rsa.data.phantom import patient
 from rsa.data.scanner import write_series
 from rsa.data.writing import save_scan
+from rsa.report.export import Handover
 from rsa.verbs import cli
-from rsa.verbs import segment as segment_module
 
 CASES = ["ana", "ben", "cem"]
 
@@ -73,12 +73,15 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def sliced(monkeypatch):
-    """The cases that `segment` prepares for the network from now on."""
-    cases, real = [], segment_module.Predictor.slice
-    monkeypatch.setattr(
-        segment_module.Predictor, "slice", lambda self, scan: cases.append(scan.case) or real(self, scan)
-    )
+def predicted(monkeypatch):
+    """The cases that `segment` predicts from now on."""
+    cases, deliver = [], Handover.deliver
+
+    def watched(self, scan, *arguments):
+        cases.append(scan.case)
+        deliver(self, scan, *arguments)
+
+    monkeypatch.setattr(Handover, "deliver", watched)
     return cases
 
 
@@ -147,14 +150,14 @@ def test_scans_given_one_by_one_end_as_if_given_together_even_in_a_copy(bundle, 
     assert contents(out) == contents(tmp_path / "together") and listed_cases(out) == CASES
 
 
-def test_a_repeat_predicts_only_what_is_new_or_missing(bundle, scans, out, sliced):
+def test_a_repeat_predicts_only_what_is_new_or_missing(bundle, scans, out, predicted):
     run("segment", bundle.folder, scans, "--out", out)
     save_scan(small("dan"), scans)
     (out / "uncertainty/ben.nii.gz").unlink()
     (out / "ana_corrected.nii.gz").write_text("mine")
-    sliced.clear()
+    predicted.clear()
     run("segment", bundle.folder, scans, "--out", out)
-    assert sorted(sliced) == ["ben", "dan"] and listed_cases(out) == [*CASES, "dan"]
+    assert sorted(predicted) == ["ben", "dan"] and listed_cases(out) == [*CASES, "dan"]
 
 
 @pytest.mark.parametrize("name", ["report.html", "measurements.csv", "dicom-seg/ben.dcm", "ben.nii.gz"])
@@ -339,10 +342,10 @@ def visible(state, folder=""):
 
 @pytest.mark.parametrize("recorded", [True, False])
 def test_segment_killed_at_any_step_never_mixes_models_and_goes_on(
-    bundle, adapted, scans, tmp_path, monkeypatch, sliced, recorded
+    bundle, adapted, scans, tmp_path, monkeypatch, predicted, recorded
 ):
     monkeypatch.setenv("RSA_PLAIN", "1")  # one thread, so that the steps come in one order
-    home, random_ = tmp_path / "home", random.Random(0)
+    home, chance = tmp_path / "home", random.Random(0)
     run("segment", bundle.folder, scans, "--out", home / "masks")
     if not recorded:
         (home / "masks/.rsa-masks.jsonl").unlink()
@@ -355,7 +358,7 @@ def test_segment_killed_at_any_step_never_mixes_models_and_goes_on(
         assert visible(state).items() <= old.items() or visible(state).items() <= new.items()
         record = "masks/.rsa-masks.jsonl"
         torn = (
-            {record: state[record] + b'\n{"name": "ana.nii.gz", "sha256": "0123'[: random_.randrange(40)]}
+            {record: state[record] + b'\n{"name": "ana.nii.gz", "sha256": "0123'[: chance.randrange(40)]}
             if record in state
             else {}
         )
@@ -365,9 +368,9 @@ def test_segment_killed_at_any_step_never_mixes_models_and_goes_on(
             for c in CASES
             if state.get(f"masks/uncertainty/{c}.nii.gz", 0) == new.get(f"masks/uncertainty/{c}.nii.gz")
         ]
-        sliced.clear()
+        predicted.clear()
         run(*command[: -1 if visible(state).items() <= new.items() and finished else None])
-        assert contents(home) == new and sorted(sliced + finished) == ["ana", "ben"]
+        assert contents(home) == new and sorted(predicted + finished) == ["ana", "ben"]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -21,8 +21,8 @@ from jinja2 import Environment, StrictUndefined
 
 from ..data.classes import Classes
 from ..data.intensity import displayed
-from ..data.planes import nearest_plane, orientation_after
-from ..data.scans import Array, Scan, reoriented, turn_of
+from ..data.planes import orientation_after
+from ..data.scans import Array, Scan, plane_name, reoriented, side_letters, turn_of
 from ..plots import CLASS_COLOURS
 from .measurements import is_oriented
 from .summary import Summary
@@ -92,14 +92,13 @@ class Views(NamedTuple):
     edges: Sequence[str]  # the letters for a slice's left and right edges
 
 
-_ENDS = [("L", "R"), ("P", "A"), ("F", "H")]
-_FROM = {"L": "left", "R": "right", "P": "back", "A": "front", "F": "feet", "H": "head"}
+_FIRST_SLICE_AT = [("left", "right"), ("back", "front"), ("feet", "head")]
 
 
-def _ends(direction: Array) -> tuple[str, ...]:
-    """The letters for where a direction in the patient comes from, and where it goes."""
-    axis = int(np.abs(direction).argmax())
-    return _ENDS[axis] if direction[axis] > 0 else _ENDS[axis][::-1]
+def _plane_and_order(scan: Scan) -> str:
+    normal = orientation_after(scan.affine, turn_of(scan))[0]
+    axis = int(np.abs(normal).argmax())
+    return f"{plane_name(scan)}, counted from the {_FIRST_SLICE_AT[axis][int(normal[axis] < 0)]}"
 
 
 def views(scan: Scan, mask: Scan, uncertainty: Scan, classes: Classes, pixel: tuple[float, float]) -> Views:
@@ -107,18 +106,16 @@ def views(scan: Scan, mask: Scan, uncertainty: Scan, classes: Classes, pixel: tu
     marked, u = reoriented(mask), reoriented(uncertainty)
     areas = np.count_nonzero(marked, axis=(1, 2))
     at = int((areas if areas.any() else u.max((1, 2))).argmax())
-    caption, edges = f"Slice {at + 1} of {len(marked)}", tuple[str, ...]()
+    caption = f"Slice {at + 1} of {len(marked)}"
     if is_oriented(scan):
-        normal, _, across = orientation_after(scan.affine, turn_of(scan))
-        caption += f", {nearest_plane(normal)}, counted from the {_FROM[_ends(normal)[0]]}"
-        edges = _ends(across)
+        caption += f", {_plane_and_order(scan)}"
     (picture,) = displayed(scan, [at])
     whole = [
         _view(caption, picture, marked[at], classes, pixel),
         _view("Where the model is least certain in it", _tinted(picture, u[at]), marked[at], (), pixel),
     ]
     close_ups = {name: _close_ups(scan, marked, values[0], classes, pixel) for name, values in classes}
-    return Views(whole, close_ups, edges)
+    return Views(whole, close_ups, side_letters(scan) if is_oriented(scan) else ())
 
 # %% ../../nbs/report/03_html.ipynb #e89b2929
 def _number(value: float, digits: int, unit: str = "") -> str:

@@ -138,7 +138,11 @@ _DATA: dict[str, Command] = {
     ),
     "phantom": (
         "write the synthetic study",
-        {"--out": _out("STUDY"), "--patients": _option("N", "patients in each cohort (default: 8)", type=int)},
+        {
+            "--out": _out("STUDY"),
+            "--patients": _option("N", "patients in each cohort (default: 8)", type=int),
+            "--cochlea": _flag("label the cochleae too, as a second class"),
+        },
         "seed overwrite",
     ),
 }

@@ -25,7 +25,8 @@ from matplotlib.figure import Figure
 from ..core.files import Location, output_folder, write_file
 from ..core.messages import RSAError, listed, progress, shortened
 from ..core.threads import in_threads
-from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort, shared_patients
+from ..data.choices import Names
+from ..data.cohort import Cohort, Scans, labels_within, open_cohort, shared_patients
 from ..data.grid import has_placeholder_geometry, pixel_size
 from ..data.labels import require_same_grid, tumour
 from ..data.pictures import telling_slices, thumbnail

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..core.files import Location, all_or_none, claimed, output_folder
 from ..core.messages import RSAError, progress, say
 from ..core.threads import in_threads
-from ..data.cohort import Names, as_name, as_names
+from ..data.choices import Names, as_name, as_names
 from ..data.dicom.archive import Archive, Outlined, choose_series, outline_files, survey
 from ..data.dicom.series import Series
 from ..data.vs_seg import cohorts_of, patient_number

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..core.messages import as_columns, as_markdown, progress, say
 from ..core.threads import in_threads
-from ..data.cohort import Names, Scans, open_cohort, pair, require_pairs
+from ..data.choices import Names
+from ..data.cohort import Scans, open_cohort, pair, require_pairs
 from ..data.grid import has_placeholder_geometry, pixel_size
 from ..data.labels import tumour
 from ..data.planes import Slicing, as_plane

@@ -20,7 +20,7 @@ from ..core.files import Location
 from ..core.messages import RSAError, listed, say, without_remarks
 from .choices import ClassNames, Names, Request, as_name, as_request, choose_named, choose_values
 from .classes import TUMOUR, Classes
-from .folders import Part, channel_of, detached_data, open_folder
+from .folders import Part, channel_of, detached_data, holds_images, open_folder
 from .labels import Reading, on_grid_of, whole_values
 from .layouts import PLAIN, Regions
 from .partners import partners
@@ -185,11 +185,16 @@ def _require_some(cohort: Cohort, part: Part, location: Location) -> None:
 
 
 def open_masks(masks: Scans) -> Cohort:
-    """Masks, with the values that they are stored with."""
+    """Masks, with the values that they are stored with. A cohort's labels must not pass for them."""
     if not isinstance(masks, str | os.PathLike):
         return _in_memory(masks, "labels", None)
     cohort, _ = _on_disk(masks, "labels", None, Request())
     _require_some(cohort, "labels", masks)
+    if cohort.layout not in (PLAIN.name, "DICOM") and holds_images(Path(masks).expanduser()):
+        raise RSAError(
+            f"{Path(masks)} is a cohort, and its labels are no masks; give the folder that `segment` wrote, "
+            "which must be one of its own"
+        )
     for sentence in cohort.unused:
         say(sentence)
     return cohort
@@ -239,6 +244,7 @@ def labels_within(
         return None
     labels, request = _on_disk(source, "labels", as_name(sequence), as_request(label, classes))
     if not labels or labels.layout == PLAIN.name:
+        labels.require_sound()
         return None
     return with_classes(labels, request, Path(source))
 

@@ -12,25 +12,31 @@ import html
 import io
 import math
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..core.files import Location, output_folder, write_file
-from ..core.messages import RSAError, listed, progress, shortened
+from ..core.files import Location
+from ..core.messages import RSAError, listed, progress, shortened, without_remarks
+from ..core.outputs import Output
 from ..core.threads import in_threads
-from ..data.choices import Names
+from ..data.choices import ClassNames, Names, as_request
+from ..data.classes import TUMOUR, Classes, class_masks
 from ..data.cohort import Cohort, Scans, labels_within, open_cohort, shared_patients
-from ..data.grid import has_placeholder_geometry, pixel_size
-from ..data.labels import require_same_grid, tumour
-from ..data.pictures import telling_slices, thumbnail
-from ..data.scans import Array, Scan, reoriented, voxel_size
+from ..data.grid import geometry_remarks, has_placeholder_geometry, pixel_size
+from ..data.intensity import intensity_remarks
+from ..data.labels import on_grid_of, other_transform
+from ..data.pictures import colour_name, telling_slices, thumbnail
+from ..data.planes import Slicing, as_plane
+from ..data.scans import Array, Scan, plane_name, reoriented, voxel_size
+from ..data.volumes import is_volume
+from ..data.writing import input_paths
 from ..report.measurements import is_oriented
 
 # %% ../../nbs/verbs/05_check.ipynb #592f0104
@@ -42,9 +48,10 @@ class Seen:
     """What was found in one case."""
 
     case: str
+    plane: str = ""
     geometry: tuple[float, ...] = ()  # slices, rows, columns, and their sizes in mm
     digest: str = ""
-    tumour_slices: int | None = None
+    slices_by_class: list[int] | None = None  # how many slices hold each class, if it has a label
     thumbnail: Array | None = None
     problems: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
@@ -52,152 +59,236 @@ class Seen:
 
 def _remarks(scan: Scan, spacing: float | None) -> list[str]:
     voxels = reoriented(scan)
+    is_placeholder = has_placeholder_geometry(scan)
+    values = np.unique(voxels[:, ::2, ::2])
     holds = {
-        "with NaN or infinite voxels, which are taken as black": not np.isfinite(scan.voxels).all(),
-        "with constant slices": bool((np.fmin.reduce(voxels, (1, 2)) == np.fmax.reduce(voxels, (1, 2))).any()),
-        "with placeholder geometry (see --spacing)": spacing is None and has_placeholder_geometry(scan),
-        "with no orientation in the header": not is_oriented(scan) and not has_placeholder_geometry(scan),
+        "with NaN or infinite voxels, which are taken as black": not np.isfinite(voxels).all(),
+        "with constant slices": (np.fmin.reduce(voxels, (1, 2)) == np.fmax.reduce(voxels, (1, 2))).any(),
+        "with so few values that they look like masks": 1 < len(values) <= 16 and values[0] == 0,
+        "with placeholder geometry (see --spacing)": spacing is None and is_placeholder,
+        "with no orientation in the header": not is_oriented(scan) and not is_placeholder,
+        "whose qform and sform disagree (we go by the sform)": other_transform(scan) is not None,
     }
-    return [remark for remark in holds if holds[remark]]
+    return [remark for remark in holds if holds[remark]] + geometry_remarks(scan, spacing) + intensity_remarks(scan)
 
-# %% ../../nbs/verbs/05_check.ipynb #5e3f9f8b
-def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | None) -> Seen:
-    """Read one case, and note its faults in place of raising them."""
-    seen, marked = Seen(case), None
+# %% ../../nbs/verbs/05_check.ipynb #dc69da19
+def _digest(scan: Scan) -> str:
+    sample = np.nan_to_num(reoriented(scan)[:, ::4, ::4].astype(np.float32))
+    return hashlib.sha256(sample.tobytes()).hexdigest() if sample.min() < sample.max() else ""
+
+# %% ../../nbs/verbs/05_check.ipynb #dc6d7b01
+def _marks(seen: Seen, scan: Scan | None, labels: Cohort) -> Array | None:
+    """The label on the scan's slices, if it is sound. What is learnt of it goes into `seen`."""
+    if seen.case not in labels:
+        seen.problems.append(f"no label for {seen.case}")
+        return None
     try:
-        pixel = pixel_size(scan := images[case], spacing)
-    except RSAError as error:
-        return Seen(case, problems=[str(error)])
-    seen.geometry = (*reoriented(scan).shape, voxel_size(scan)[0], *pixel)
-    seen.remarks = _remarks(scan, spacing)
-    if np.ptp(sample := np.nan_to_num(reoriented(scan)[:, ::4, ::4].astype(np.float32))):
-        seen.digest = hashlib.sha256(sample.tobytes()).hexdigest()
-    try:
-        if labels is not None:
-            if case not in labels:
-                raise RSAError(f"no label for {case}")
-            require_same_grid(scan, label := labels[case])
-            seen.tumour_slices = int((marked := tumour(label)).any((1, 2)).sum())
-            seen.remarks += ["with an empty label"] * (not seen.tumour_slices)
+        label = labels[seen.case]
+        marks = None if scan is None else reoriented(on_grid_of(scan, label))
     except RSAError as error:
         seen.problems.append(str(error))
-    seen.thumbnail = thumbnail(scan, telling_slices(scan, marked, 1)[0], marked, THUMBNAIL)
+        return None
+    if marks is not None:
+        seen.slices_by_class = class_masks(marks, labels.classes).any((2, 3)).sum(1).tolist()
+        if not marks.any():
+            seen.remarks.append("with an empty label")
+    return marks
+
+
+def inspect(case: str, images: Cohort, labels: Cohort | None, spacing: float | None) -> Seen:
+    """Read one case, and note its faults in place of raising them."""
+    try:
+        scan = images[case]
+        geometry = (*reoriented(scan).shape, voxel_size(scan)[0], *pixel_size(scan, spacing))
+    except RSAError as error:
+        seen = Seen(case, problems=[str(error)])
+        if labels is not None and case in labels:
+            _marks(seen, None, labels)
+        return seen
+    seen = Seen(case, plane_name(scan), geometry, _digest(scan), remarks=_remarks(scan, spacing))
+    marks = None if labels is None else _marks(seen, scan, labels)
+    seen.thumbnail = thumbnail(scan, telling_slices(scan, marks, 1)[0], marks, THUMBNAIL)
     return seen
 
-# %% ../../nbs/verbs/05_check.ipynb #ae39ff6e
+# %% ../../nbs/verbs/05_check.ipynb #17a37323
+def _span(values: Sequence[float]) -> str:
+    least, most = f"{min(values):.4g}", f"{max(values):.4g}"
+    return least if least == most else f"{least} to {most}"
+
+
+def _geometry_lines(read: Sequence[Seen]) -> list[str]:
+    if not read:
+        return []
+    planes = Counter(seen.plane for seen in read)
+    counted = ", ".join(f"{count} {plane}" for plane, count in planes.most_common())
+    spans = [_span(values) for values in zip(*(seen.geometry for seen in read), strict=True)]
+    sizes = zip(("slices", "rows", "columns"), spans[:3], spans[3:], strict=True)
+    return [f"plane: {counted if len(planes) > 1 else read[0].plane}"] + [
+        f"{axis}: {count}, of {size} mm" for axis, count, size in sizes
+    ]
+
+
+def _remark_lines(read: Sequence[Seen]) -> list[str]:
+    copies, cases = Counter(seen.digest for seen in read if seen.digest), defaultdict(list)
+    for seen in read:
+        for remark in seen.remarks:
+            cases[remark].append(seen.case)
+        if copies[seen.digest] > 1:
+            cases["with the same image as another"].append(seen.case)
+    return [f"remark: {len(cases[remark])} {remark}: {listed(cases[remark])}" for remark in sorted(cases)]
+
+# %% ../../nbs/verbs/05_check.ipynb #2b707740
+def _label_lines(cases: Sequence[Seen], classes: Classes) -> list[str]:
+    counts = np.array([seen.slices_by_class for seen in cases if seen.slices_by_class is not None])
+    if not len(counts):
+        return ["labels: 0"]
+    if len(classes) == 1:
+        return [f"labels: {len(counts)}, with {classes[0].name} in {counts.sum()} slices"]
+    lines = [f"labels: {len(counts)}"]
+    for (name, values), slices in zip(classes, counts.T, strict=True):
+        key = f"{'+'.join(map(str, values))}, {colour_name(values[0])}"
+        lines.append(f"  {name} ({key}): in {np.count_nonzero(slices)} scans and {slices.sum()} slices")
+    return lines
+
+
 @dataclass
 class Inspected:
-    """What was found in one cohort. `faults` concern it as a whole."""
+    """What was found in one cohort. `faults` concern it as a whole, and `unused` tells what else its folder holds."""
 
     name: str
     layout: str
     cases: list[Seen]
     faults: list[str]
+    unused: list[str]
+    classes: Classes
 
     def lines(self) -> list[str]:
-        read = [each for each in self.cases if each.geometry]
-        labelled = [each for each in self.cases if each.tumour_slices is not None]
-        lines = [
-            f"{self.name} ({self.layout})",
-            f"  scans: {len(self.cases)}, with {sum(each.geometry[0] for each in read)} axial slices",
-        ]
-        ill = sum(each.tumour_slices or 0 for each in labelled)
-        lines.append(f"  labels: {len(labelled)}" + f", with tumour in {ill} slices" * bool(labelled))
-        if read:
-            spans = [
-                " to ".join(dict.fromkeys(f"{end:.4g}" for end in (min(each), max(each))))
-                for each in zip(*(s.geometry for s in read), strict=True)
-            ]
-            lines += [
-                f"  {axis}: {spans[index]}, of {spans[index + 3]} mm"
-                for index, axis in enumerate(("slices", "rows", "columns"))
-            ]
-        copies = Counter(each.digest for each in read if each.digest)
-        remarks = {
-            each.case: each.remarks + ["with the same image as another"] * (copies[each.digest] > 1) for each in read
-        }
-        for remark in sorted({remark for each in remarks.values() for remark in each}):
-            cases = [case for case in remarks if remark in remarks[case]]
-            lines.append(f"  remark: {len(cases)} {remark}: {listed(cases)}")
-        return lines
+        read = [seen for seen in self.cases if seen.geometry]
+        planes = {seen.plane for seen in read}
+        slices = f"{planes.pop()} slices" if len(planes) == 1 else "slices"
+        lines = [f"scans: {len(self.cases)}, with {sum(seen.geometry[0] for seen in read)} {slices}"]
+        lines += _label_lines(self.cases, self.classes) + _geometry_lines(read) + _remark_lines(read)
+        lines += [f"not used: {sentence}" for sentence in self.unused]
+        return [f"{self.name} ({self.layout})", *(f"  {line}" for line in lines)]
 
-# %% ../../nbs/verbs/05_check.ipynb #e7f6044b
-def _inspect_all(name: str, scans: Scans, sequence: str | int | None, label: Names, spacing: float | None) -> Inspected:
-    images, labels, faults = open_cohort(scans, sequence=sequence), None, []
+# %% ../../nbs/verbs/05_check.ipynb #ec983776
+class _Options(NamedTuple):
+    sequence: str | int | None
+    label: Names
+    classes: ClassNames
+    spacing: float | None
+    slicing: Slicing
+
+
+def _inspect_all(name: str, scans: Scans, options: _Options) -> Inspected:
+    with without_remarks():
+        images = open_cohort(scans, sequence=options.sequence).sliced(options.slicing)
+    labels, faults, unused = None, list(images.faults), [*images.unused, *images.labels_aside]
     try:
-        labels = labels_within(scans, sequence, label)
+        labels = labels_within(scans, options.sequence, options.label, options.classes)
     except RSAError as error:
         faults.append(str(error))
-    faults += [f"no image for {case}" for case in labels or () if case not in images]
-    cases = in_threads(lambda case: inspect(case, images, labels, spacing), images)
-    return Inspected(name, images.layout, list(progress(cases, "check", len(images))), faults)
+    if labels:
+        faults += [*labels.faults, *(f"no image for {case}" for case in labels if case not in images)]
+        unused = [*images.unused, *labels.unused]
+    inspected = in_threads(lambda case: inspect(case, images, labels, options.spacing), images)
+    cases = list(progress(inspected, "check", len(images)))
+    return Inspected(name, images.layout, cases, _once(faults), _once(unused), labels.classes if labels else TUMOUR)
+
+
+def _once(sentences: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(sentences))
+
+# %% ../../nbs/verbs/05_check.ipynb #b65c35bd
+_MAY_SHARE = ({"source", "target"}, {"source-validation", "target-validation"}, {"source-test", "test"})
 
 
 def _overlap(one: Inspected, other: Inspected) -> list[str]:
-    """Patients of both. A study's source and target may share them, as two sequences of one training set."""
-    partners = ({"source", "target"}, {"source-validation", "target-validation"}, {"source-test", "test"})
-    if {Path(one.name).name, Path(other.name).name} in partners:
+    if {Path(one.name).name, Path(other.name).name} in _MAY_SHARE:
         return []
-    digests = {each.digest: each.case for each in one.cases if each.digest}
-    twins = {
-        f"{digests[each.digest]} (as {each.case})"
-        for each in other.cases
-        if digests.get(each.digest, each.case) != each.case
-    }
-    shared = shared_patients(*([each.case for each in cohort.cases] for cohort in (one, other))) | twins
+    shared = shared_patients([seen.case for seen in one.cases], [seen.case for seen in other.cases])
+    case_of = {seen.digest: seen.case for seen in one.cases if seen.digest}
+    for seen in other.cases:
+        if case_of.get(seen.digest, seen.case) != seen.case:
+            shared.add(f"{case_of[seen.digest]} (as {seen.case})")
     return [f"in both {one.name} and {other.name}: {listed(shared)}"] if shared else []
 
 # %% ../../nbs/verbs/05_check.ipynb #07e8f0f6
 def _sheet(cohorts: Sequence[Inspected]) -> bytes:
-    most = math.ceil(MOST_SHOWN / len(cohorts))
-    shown = [
-        (cohort, each)
-        for cohort in cohorts
-        for each in sorted(cohort.cases, key=lambda each: (not each.problems, not each.remarks))[:most]
-    ]
+    most, shown = math.ceil(MOST_SHOWN / len(cohorts)), []
+    for cohort in cohorts:
+        worst_first = sorted(cohort.cases, key=lambda seen: (not seen.problems, not seen.remarks))
+        shown += [(Path(cohort.name).name, seen) for seen in worst_first[:most]]
     columns = min(8, len(shown))
-    cell = max((len(each.thumbnail) for _, each in shown if each.thumbnail is not None), default=40) + 36
+    cell = max((len(seen.thumbnail) for _, seen in shown if seen.thumbnail is not None), default=40) + 36
     width, height = columns * (THUMBNAIL + 4), math.ceil(len(shown) / columns) * cell
     figure = Figure((width / 100, height / 100), dpi=100)
-    for index, (cohort, each) in enumerate(shown):
+    for index, (name, seen) in enumerate(shown):
         left, top = index % columns * (THUMBNAIL + 4) + 2, height - index // columns * cell
-        caption = f"{shortened(Path(cohort.name).name)}\n{shortened(each.case)}"
-        colour = "red" if each.problems else "black"
+        caption = f"{shortened(name)}\n{shortened(seen.case)}".encode(errors="replace").decode()
+        colour = "red" if seen.problems else "black"
         figure.text(left / width, (top - 4) / height, caption, va="top", size=8, color=colour, parse_math=False)
-        if each.thumbnail is not None:
-            figure.figimage(each.thumbnail, left, top - 32 - len(each.thumbnail), origin="upper")
-    figure.savefig(content := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+        if seen.thumbnail is not None:
+            figure.figimage(seen.thumbnail, left, top - 32 - len(seen.thumbnail), origin="upper")
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=100, metadata={"Software": None})
     return content.getvalue()
 
 # %% ../../nbs/verbs/05_check.ipynb #6c5e0909
 @dataclass(frozen=True, repr=False)
 class Checked:
-    """What `check` found. `sheet` is the contact sheet as PNG."""
+    """What `check` found. `sheet` is the contact sheet as PNG. `outside` is what a study has besides its cohorts."""
 
     cohorts: list[Inspected]
     problems: list[str]
     sheet: bytes
+    outside: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        verdict = [f"problem: {each}" for each in self.problems] or ["No problems."]
-        return "\n".join([*(line for cohort in self.cohorts for line in cohort.lines()), *verdict])
+        lines = [line for cohort in self.cohorts for line in cohort.lines()]
+        if self.outside:
+            lines.append(f"not used: Passed over, as they are no cohort of the study: {listed(self.outside)}.")
+        if self.problems:
+            lines += [f"problem: {problem}" for problem in self.problems]
+        elif self.outside or any(cohort.unused for cohort in self.cohorts):
+            lines.append("What was read is sound, but not everything was read: see `not used` above.")
+        else:
+            lines.append("No problems.")
+        return "\n".join(lines).encode(errors="replace").decode()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         data = base64.b64encode(self.sheet).decode()
         picture = f'<img alt="contact sheet" style="max-width: 100%" src="data:image/png;base64,{data}">'
         return {"text/html": f"<pre>{html.escape(repr(self))}</pre>{picture}"}
 
+# %% ../../nbs/verbs/05_check.ipynb #bc22fc3e
+_COHORTS = ("source", "target", "source-validation", "target-validation", "source-test", "test")
+
+
+def _cohorts_in(given: Iterable[Scans]) -> tuple[dict[str, Scans], list[str]]:
+    """The cohorts by name, and the folders and scans of a study that are none of its cohorts."""
+    cohorts, outside = dict[str, Scans](), list[str]()
+    for scans in given:
+        folder = Path(scans).expanduser() if isinstance(scans, str | os.PathLike) else None
+        if folder is None or not ((folder / "source").is_dir() and (folder / "target").is_dir()):
+            cohorts["scans" if folder is None else str(scans)] = scans
+            continue
+        study = folder.resolve().name
+        cohorts |= {f"{study}/{name}": folder / name for name in _COHORTS if os.path.lexists(folder / name)}
+        for path in folder.glob("[!.]*"):
+            if path.name not in (*_COHORTS, "rsa-work") and (path.is_dir() or is_volume(path)):
+                outside.append(f"{study}/{path.name}")
+    return cohorts, outside
+
+
+def _sheet_folder(path: Path, given: Sequence[Scans], overwrite: bool) -> Output:
+    if path.suffix.lower() != ".png":
+        raise RSAError(f"the contact sheet is a PNG file, so {path} should end in .png")
+    output = Output(path.parent, "sheets", input_paths(*given), overwrite)
+    output.require_replaceable([path.name])
+    return output
+
 # %% ../../nbs/verbs/05_check.ipynb #b85b80de
-def _cohorts_in(scans: Scans) -> dict[str, Scans]:
-    if not isinstance(scans, str | os.PathLike):
-        return {"scans": scans}
-    folder = Path(scans).expanduser()
-    if not ((folder / "source").is_dir() and (folder / "target").is_dir()):
-        return {os.fspath(scans): folder}
-    names = ("source", "target", "source-validation", "target-validation", "source-test", "test")
-    return {f"{folder.resolve().name}/{name}": folder / name for name in names if (folder / name).is_dir()}
-
-
 def check(
     cohort: Scans,
     others: Sequence[Location] = (),
@@ -205,7 +296,10 @@ def check(
     out: Location | None = None,
     sequence: str | int | None = None,
     label: Names = (),
+    classes: ClassNames = None,
     spacing: float | None = None,
+    plane: str | None = None,
+    overwrite: bool = False,
 ) -> Checked:
     """Read every scan and label of a cohort or a study, and say what was found and what is wrong.
 
@@ -221,19 +315,26 @@ def check(
         Which sequence or channel to take, where there are several.
     label
         Which values or names in the labels are tumour.
+    classes
+        In place of `label`, the structures to keep apart: `"all"`, or such as `["tumour=1+2", "cochlea=3"]`.
     spacing
         A pixel size in mm to use in place of the headers'.
+    plane
+        `axial`, `coronal` or `sagittal`, to slice in that plane. By default, a stack keeps its own.
+    overwrite
+        Whether to replace a contact sheet of ours that was changed since.
     """
-    if out is not None and Path(out).suffix.lower() != ".png":
-        raise RSAError(f"the contact sheet is a PNG file, so {Path(out)} should end in .png")
+    as_request(label, classes)  # a slip in these is the command's fault, and no cohort's
+    options = _Options(sequence, label, classes, spacing, Slicing(as_plane(plane)))
     given = [cohort, others] if isinstance(others, str | os.PathLike) else [cohort, *others]
-    named = {name: scans for each in given for name, scans in _cohorts_in(each).items()}
-    found = [_inspect_all(name, scans, sequence, label, spacing) for name, scans in named.items()]
+    output = None if out is None else _sheet_folder(Path(out), given, overwrite)
+    cohorts, outside = _cohorts_in(given)
+    found = [_inspect_all(name, scans, options) for name, scans in cohorts.items()]
     problems = []
-    for each in found:
-        problems += each.faults + [fault for seen in each.cases for fault in seen.problems]
-    problems += [line for pair in combinations(found, 2) for line in _overlap(*pair)]
-    checked = Checked(found, problems, _sheet(found))
-    if out is not None:
-        write_file(output_folder(Path(out).parent) / Path(out).name, checked.sheet)
+    for inspected in found:
+        problems += inspected.faults + [problem for seen in inspected.cases for problem in seen.problems]
+    problems += [problem for one, other in combinations(found, 2) for problem in _overlap(one, other)]
+    checked = Checked(found, problems, _sheet(found), outside)
+    if output is not None and out is not None:
+        output.write(Path(out).name, checked.sheet, refresh=True)
     return checked

@@ -7,51 +7,141 @@ __all__ = ['Scores', 'evaluate']
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #be24948f
 import math
-from dataclasses import asdict, dataclass
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from ..core.messages import as_columns, as_markdown, progress, say
+from ..core.messages import RSAError, progress, say
 from ..core.threads import in_threads
-from ..data.choices import Names
-from ..data.cohort import Scans, open_cohort, pair, require_pairs
+from ..data.choices import ClassNames, Names, as_names, as_request
+from ..data.classes import TUMOUR, Class, Classes, class_masks
+from ..data.cohort import Cohort, Scans, named_like, open_cohort, open_masks, require_pairs, values_in, with_classes
+from ..data.folders import holds_our_masks
 from ..data.grid import has_placeholder_geometry, pixel_size
-from ..data.labels import tumour
+from ..data.labels import Reading, on_grid_of, shown
 from ..data.planes import Slicing, as_plane
-from ..data.scans import voxel_size
-from ..metrics import Score, Summary, score, slice_scores, summarise
+from ..data.scans import reoriented, voxel_size
+from ..data.structures import Structured
+from ..metrics import ScanScores, Score, Summary, over_classes, score_scan, summarise_cohort
+from ..report.tables import as_columns, as_markdown
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #8ea5818c
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _cells(summary: Summary) -> list[str]:
+    means = ["-" if math.isnan(mean) else f"{mean:.2f}" for mean in (summary.dice, summary.assd, summary.hd95)]
+    return [*means, f"{summary.misses} of {summary.count}", f"{summary.false_alarms} of {summary.tumour_free}"]
 
 
 @dataclass(frozen=True, repr=False)
 class Scores:
-    """Dice in percent and distances in mm, under both scorings, with each patient's own 3D score."""
+    """Dice in percent and distances in mm, under both scorings, with each patient's own 3D score.
+
+    With several classes these are the means over them, and `classes` has the scores of each, by its name.
+    """
 
     slice: Summary
     patient: Summary
     cases: dict[str, Score]
+    classes: dict[str, "Scores"] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         """The scores as `rsa evaluate --json` prints them."""
-        cases = {case: each._asdict() for case, each in self.cases.items()}
-        return _plain({"slice": asdict(self.slice), "patient": asdict(self.patient), "cases": cases})
+        cases = {case: score._asdict() for case, score in self.cases.items()}
+        scores = _plain({"slice": asdict(self.slice), "patient": asdict(self.patient), "cases": cases})
+        if self.classes:
+            scores["classes"] = {name: own.as_dict() for name, own in self.classes.items()}
+        return scores
 
     def _rows(self) -> list[list[str]]:
-        rows = [["scoring", "Dice (%)", "ASSD (mm)", "HD95 (mm)", "misses", "false alarms"]]
-        for name, each in (("slice", self.slice), ("patient", self.patient)):
-            means = ["-" if math.isnan(mean) else f"{mean:.2f}" for mean in (each.dice, each.assd, each.hd95)]
-            rows.append([name, *means, f"{each.misses} of {each.count}", f"{each.false_alarms} of {each.tumour_free}"])
-        return rows
+        rows = [["scoring", "class", "Dice (%)", "ASSD (mm)", "HD95 (mm)", "misses", "false alarms"]]
+        for scoring in ("slice", "patient"):
+            for name, scores in [*self.classes.items(), ("mean", self)]:
+                rows.append([scoring, name, *_cells(getattr(scores, scoring))])
+        return rows if self.classes else [[row[0], *row[2:]] for row in rows]
 
     def __repr__(self) -> str:
-        return as_columns(self._rows())
+        return as_columns(self._rows(), left=(0, 1) if self.classes else (0,))
 
     def _repr_markdown_(self) -> str:
-        return as_markdown(self._rows())
+        return as_markdown(self._rows(), left=(0, 1) if self.classes else (0,))
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #7d10a6ff
+def _mean_score(scores: Sequence[Score]) -> Score:
+    def mean(measure: str) -> float:
+        known = [getattr(score, measure) for score in scores if not math.isnan(getattr(score, measure))]
+        return fmean(known) if known else math.nan
+
+    has_tumour, predicted = any(score.has_tumour for score in scores), any(score.predicted for score in scores)
+    return Score(mean("dice"), mean("assd"), mean("hd95"), has_tumour, predicted)
+
+
+def _gathered(by_case: Mapping[str, Sequence[ScanScores]], classes: Classes) -> Scores:
+    summaries, by_class = summarise_cohort(by_case.values()), {}
+    for number, structure in enumerate(classes):
+        cases = {case: scores[number].patient for case, scores in by_case.items()}
+        by_class[structure.name] = Scores(*summaries[number], cases)
+    means = {case: _mean_score([own.patient for own in scores]) for case, scores in by_case.items()}
+    return Scores(*over_classes(summaries), means, by_class if len(classes) > 1 else {})
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #643a875c
+def _identities(cohort: Cohort) -> dict[tuple[int, int], Path]:
+    """Its files, by what they are on the disk, whichever name or link leads to them."""
+    statuses = {path: path.stat() for path in cohort.files() if path.exists()}
+    return {(status.st_dev, status.st_ino): path for path, status in statuses.items() if status.st_ino}
+
+
+def _require_apart(masks: Cohort, labels: Cohort) -> None:
+    files = _identities(masks)
+    shared = sorted(files[identity] for identity in files.keys() & _identities(labels).keys())
+    if shared:
+        raise RSAError(f"{shared[0]} is both a mask and a label; labels cannot be scored against themselves")
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #4c847ad0
+def _made_for(masks: Cohort, given: Scans) -> Classes:
+    """The classes of the model that made these masks, if they are known and more than a tumour."""
+    if isinstance(given, str | os.PathLike) and holds_our_masks(Path(given).expanduser()):
+        return tuple(Class(name, values) for name, values in masks.regions.items())
+    return () if masks.classes == TUMOUR else masks.classes
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #e44482f8
+def _read_like(masks: Cohort, made_for: Classes, labels: Cohort, by_label: bool) -> Cohort:
+    """The masks, with the classes of the labels in the same order."""
+    if not by_label and all(isinstance(entry, Structured) for entry in masks.entries.values()):
+        return with_classes(masks, as_request(classes=labels.classes), Path("the masks"))
+    picked = labels.reading.becomes if labels.reading else None
+    if by_label and not picked:
+        return replace(masks, classes=TUMOUR, reading=Reading())
+    held = values_in(masks)
+    if by_label and len(made_for) < 2 and len(held) < 2:
+        return replace(masks, classes=TUMOUR, reading=Reading())
+    named = {name.casefold(): values for name, values in made_for}
+    classes = tuple(Class(name, named.get(name.casefold(), values)) for name, values in labels.classes)
+    if by_label and picked:
+        classes = (Class("tumour", tuple(picked)),)
+    unscored = held - {value for structure in classes for value in structure.values}
+    if unscored:
+        say(f"The masks also have the value {shown(unscored)}, which is in no class that is scored.")
+    return replace(masks, classes=classes, reading=Reading({value: value for value in held}))
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #cbd423c1
+def _score_case(case: str, masks: Cohort, labels: Cohort, spacing: float | None) -> tuple[list[ScanScores], bool]:
+    """The scores of each class, and whether their distances are in pixels."""
+    mask, label = masks[case], labels[case]
+    if mask.voxels.size < label.voxels.size:
+        mask = on_grid_of(label, mask)
+    else:
+        label = on_grid_of(mask, label)
+    sizes = voxel_size(label) if spacing is None else (voxel_size(label)[0], *pixel_size(label, spacing))
+    predicted, truth = class_masks(reoriented(mask), masks.classes), class_masks(reoriented(label), labels.classes)
+    return score_scan(predicted, truth, sizes), spacing is None and has_placeholder_geometry(label)
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #a2d88e2a
 def evaluate(
@@ -60,6 +150,7 @@ def evaluate(
     *,
     sequence: str | int | None = None,
     label: Names = (),
+    classes: ClassNames = None,
     spacing: float | None = None,
     plane: str | None = None,
 ) -> Scores:
@@ -75,24 +166,24 @@ def evaluate(
         Whose labels to take, in a layout that has one for each sequence.
     label
         Which values or names in the labels are tumour, where there are several.
+    classes
+        The structures to score apart: `"all"`, or such as `["tumour=1+2", "cochlea=3"]`. By default, the masks'.
     spacing
         A pixel size in mm to use in place of the headers'.
     plane
         `axial`, `coronal` or `sagittal`, to score slices of that plane. By default, a stack keeps its own.
     """
-    predicted, truths = open_cohort(masks, "labels"), open_cohort(labels, "labels", sequence, label)
-    predicted = predicted.sliced(Slicing(as_plane(plane)))
+    slicing, predicted = Slicing(as_plane(plane)), open_masks(masks)
+    made_for = _made_for(predicted, masks)
+    classes = classes or (None if as_names(label) else made_for)
+    truths = named_like(open_cohort(labels, "labels", sequence, label, classes), predicted).sliced(slicing)
+    _require_apart(predicted, truths)
     require_pairs(predicted, truths, "mask")
-
-    def judge(case: str) -> tuple[list[Score], Score, bool]:
-        mask, truth = pair(predicted, truths, case)
-        both = tumour(mask), tumour(truth)
-        voxel = voxel_size(truth) if spacing is None else (voxel_size(truth)[0], *pixel_size(truth, spacing))
-        return slice_scores(*both, voxel), score(*both, voxel), spacing is None and has_placeholder_geometry(truth)
-
-    judged = progress(in_threads(judge, predicted), "evaluate", len(predicted))
-    by_slice, by_patient, guessed = zip(*judged, strict=True)
-    slices, cases = [each for scan in by_slice for each in scan], dict(zip(predicted, by_patient, strict=True))
-    if unsized := sum(guessed):
-        say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
-    return Scores(summarise(slices), summarise(list(cases.values())), cases)
+    predicted = _read_like(predicted, made_for, truths, by_label=not classes).sliced(slicing)
+    judged = in_threads(lambda case: _score_case(case, predicted, truths, spacing), predicted)
+    scores, in_pixels = zip(*progress(judged, "evaluate", len(predicted)), strict=True)
+    if any(in_pixels):
+        say(
+            f"Labels with placeholder geometry ({sum(in_pixels)}) have their distances in pixels, not mm; see --spacing."
+        )
+    return _gathered(dict(zip(predicted, scores, strict=True)), truths.classes)

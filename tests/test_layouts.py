@@ -18,6 +18,12 @@ from rsa.verbs import cli
 CLASSES = np.repeat(np.arange(5, dtype=np.uint8), [226, 2, 4, 8, 16]).reshape(16, 16, 1).repeat(2, axis=2)
 
 
+@pytest.fixture
+def bundle():
+    """Any model will do here, so one that needs no training."""
+    return Path(__file__).parent / "format1/bundles/source-only"
+
+
 def build(folder, files):
     """A number is an image of that value, a list the channels of one, and a tuple a label with those classes."""
     for name, content in files.items():
@@ -136,8 +142,8 @@ def test_a_part_of_a_collection_can_be_named(tmp_path):
     assert open_cohort(nnunet / "imagesTs", sequence="T2")["x_02"].voxels.max() == 4
     assert open_cohort(nnunet / "labelsTr", "labels", label="cochlea")["x_01"].voxels.sum() == 16
     assert open_cohort(bids / "sub-001/anat/sub-001_T2w.nii.gz")["sub-001"].voxels.max() == 2
-    assert open_cohort(bids / "derivatives", "labels", "T2w")["sub-001"].voxels.max() == 2
-    assert open_cohort(bids / "derivatives/manual_segmentation_masks_of_T1w", "labels")["sub-001"].voxels.max() == 1
+    assert open_cohort(bids / "derivatives", "labels", "T2w")["sub-001"].voxels.sum() == 8
+    assert open_cohort(bids / "derivatives/manual_segmentation_masks_of_T1w", "labels")["sub-001"].voxels.sum() == 4
 
 
 def test_masks_written_inside_a_plain_folder_do_not_hide_its_scans(tmp_path):

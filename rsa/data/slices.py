@@ -103,7 +103,7 @@ def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: flo
             return Labelled(to_slices(images[case], grid, spacing, store), [])
         scan, label = pair(images, labels, case)
         slices = to_slices(scan, grid, spacing, store)
-        return Labelled(slices, to_examples(slices, label, TUMOUR, store))
+        return Labelled(slices, to_examples(slices, label, labels.classes, store))
 
     if labels is not None:
         require_pairs(images, labels)

@@ -18,7 +18,8 @@ from ..core.files import Location
 from ..core.fingerprint import run_id
 from ..core.messages import RSAError, say
 from ..core.store import Store
-from ..data.cohort import Cohort, Names, Scans, labels_within, open_cohort
+from ..data.choices import Names
+from ..data.cohort import Cohort, Scans, labels_within, open_cohort
 from ..data.grid import Grid, GridSettings, source_grid
 from ..data.slices import Labelled, slice_cohort
 from ..data.writing import input_paths

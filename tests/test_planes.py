@@ -195,7 +195,7 @@ def test_the_commands_follow_the_sources_orientation_and_the_plane_asked_for(tmp
     assert masks["a"].voxels.any()
     assert np.array_equal(stored(masks["a"], ORDERS[30]).voxels, masks["b"].voxels)
     as_scanned, across = (rsa.evaluate([label], cohort, plane=plane).slice for plane in (None, "axial"))
-    assert as_scanned.count == label.voxels.any((0, 1)).sum() and across.count == label.voxels.any((0, 2)).sum()
+    assert as_scanned.count == label.voxels.any((0, 1)).sum() and across.count == label.voxels.any((1, 2)).sum()
 
 
 def test_several_classes_go_to_the_grid_and_back_and_are_measured_apart():

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 
@@ -16,15 +17,18 @@ from torch import nn
 
 import rsa
 import rsa.unet
-from rsa.contract import Method
+from rsa.contract import Method, Run
 from rsa.controlnet import train_controlnet
 from rsa.core.checkpoint import load_state, save_state
 from rsa.core.device import generator, seeded, weights
 from rsa.core.fingerprint import call_id, fingerprint
 from rsa.core.store import Store
 from rsa.core.timing import own_memory
+from rsa.data.cohort import open_cohort
+from rsa.data.slices import to_slices
 from rsa.evidential import EvidentialUNet
-from rsa.methods import METHODS, PARTS, load_models
+from rsa.finetune import NothingAccepted
+from rsa.methods import METHODS, PARTS, load_grid, load_models
 from rsa.paper.study import phantom_folder
 from rsa.profiles import load_settings, settings_of
 from rsa.unet import UNet
@@ -196,6 +200,21 @@ def test_a_bundle_is_not_taken_for_that_of_changed_code(study, bundle, tmp_path,
         rsa.adapt(bundle, study / "target", tmp_path / "out", method="bn")
     second = rsa.adapt(bundle, study / "target", tmp_path / "other", method="bn")
     assert second.manifest.parts != first.manifest.parts
+
+
+@pytest.mark.parametrize("method", ["rsa", "rsa-plus", "bn", "sar", "cotta"])
+def test_a_method_leaves_the_names_of_its_models_and_its_code_as_they_were(
+    study, bundle, plus_bundle, tmp_path, method
+):
+    """Otherwise a resumed run, or a second process, would not find its stages."""
+    source = plus_bundle if method == "rsa-plus" else bundle
+    settings, grid = settings_of(source), load_grid(source)
+    models = load_models(source, METHODS[method].parts, settings)
+    slices = to_slices(open_cohort(study / "target")["target-00"], grid)[12:16]
+    before = fingerprint(METHODS[method], models)
+    with suppress(NothingAccepted):
+        METHODS[method].adapt(models, slices, Run(settings, 0, grid.window, Store(tmp_path)))
+    assert list(tmp_path.glob("*.safetensors")) and fingerprint(METHODS[method], models) == before
 
 
 def test_registering_a_method_leaves_the_other_runs_finished(study, bundle, adapted, monkeypatch, no_training):

@@ -75,7 +75,7 @@ def _wrapped(objective: nn.Module) -> nn.Module:
         device_placement=False,  # the loop places the model, sets its precision and compiles it
         mixed_precision="no",
         dynamo_backend="no",
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
+        kwargs_handlers=[DistributedDataParallelKwargs(static_graph=True)],
     )
     return accelerator.prepare(objective)
 

@@ -7,6 +7,7 @@ __all__ = ['TIMESTEPS', 'ranked_edges', 'PainterSettings', 'Painter', 'train_pai
 
 # %% ../../nbs/plus/05_painter.ipynb #58999cbd
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 
 import cv2
@@ -128,7 +129,8 @@ def paint(
         noise = torch.stack([torch.randn(images[0].shape, generator=stream) for stream in streams])
         denoise = partial(model, edges=edges[number, around[span]].to(device()).flip(flipped).float())
         with autocast():
-            return ddim(denoise, model.process, noise.to(device()), steps).flip(flipped).cpu()
+            process = copy(model.process)  # sampling changes it, and a stage must leave its arguments as they were
+            return ddim(denoise, process, noise.to(device()), steps).flip(flipped).cpu()
 
     generations = [torch.cat(list(in_batches(partial(draw, number), images))) for number in range(len(shares))]
     return torch.stack(generations)[:, :, 0]

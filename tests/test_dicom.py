@@ -13,27 +13,18 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from pydicom.uid import EnhancedMRImageStorage, ImplicitVRLittleEndian
+from dicom_inputs import OBLIQUE, SAGITTAL, cubic_mm, edit, enhanced, only, small
+from pydicom.uid import ImplicitVRLittleEndian
 
 import rsa
 from rsa.data.cohort import open_cohort
-from rsa.data.dicom.contours import fill
+from rsa.data.dicom.structures import Patch, Structure, fill
 from rsa.data.labels import tumour
-from rsa.data.scanner import _item, write_series, write_structures
+from rsa.data.scanner import write_series, write_structures
 from rsa.data.scans import reoriented
 from rsa.data.volumes import read_scan, same
 from rsa.data.vs_seg import tumour_name
 from rsa.verbs import cli
-
-OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.2, -0.15, 0.1) * [0.5, 0.8, 2], [10, -20, 30])
-SAGITTAL = nib.affines.from_matvec(np.array([[0, 0, 2], [-0.5, 0, 0], [0, -0.8, 0]]), [1, 2, 3])
-
-
-def small(case="ana", affine=OBLIQUE, seed=0):
-    voxels = np.random.default_rng(seed).integers(0, 999, (40, 30, 6), np.int16)
-    mask = np.zeros(voxels.shape, np.uint8)
-    mask[5:25, 8:20, 1:4], mask[10:15, 11:14, 2], mask[30:34, 3:6, 2] = 1, 0, 1
-    return rsa.Scan(case, voxels, affine), rsa.Scan(case, mask, affine)
 
 
 def by_simpleitk(folder, tmp_path):
@@ -41,15 +32,6 @@ def by_simpleitk(folder, tmp_path):
     reader.SetFileNames(reader.GetGDCMSeriesFileNames(str(folder)))
     sitk.WriteImage(reader.Execute(), tmp_path / "itk.nii")
     return read_scan(tmp_path / "itk.nii", "itk")
-
-
-def only(cohort):
-    (scan,) = cohort.values()
-    return scan
-
-
-def cubic_mm(label):
-    return label.voxels.sum() * abs(np.linalg.det(label.affine))
 
 
 @pytest.mark.parametrize("affine", [OBLIQUE, SAGITTAL, OBLIQUE @ np.diag([1, 1, -1, 1])])
@@ -94,36 +76,9 @@ def test_lossless_jpeg_and_files_without_a_preamble_are_read(tmp_path):
     assert same(open_cohort(tmp_path)["ana"], scan)
 
 
-def enhanced(scan, folder):
-    """One file with all the frames, out of order."""
-    slices = [pydicom.dcmread(path) for path in write_series(scan, folder / "slices")]
-    shutil.rmtree(folder / "slices")
-    slices = slices[2:] + slices[:2]
-    whole = slices[0]
-    whole.PerFrameFunctionalGroupsSequence = [
-        _item(PlanePositionSequence=[_item(ImagePositionPatient=each.ImagePositionPatient)]) for each in slices
-    ]
-    whole.SharedFunctionalGroupsSequence = [
-        _item(
-            PlaneOrientationSequence=[_item(ImageOrientationPatient=whole.ImageOrientationPatient)],
-            PixelMeasuresSequence=[_item(PixelSpacing=whole.PixelSpacing, SliceThickness=whole.SliceThickness)],
-        )
-    ]
-    whole.PixelData, whole.NumberOfFrames = b"".join(each.PixelData for each in slices), len(slices)
-    whole.SOPClassUID = whole.file_meta.MediaStorageSOPClassUID = EnhancedMRImageStorage
-    del whole.ImagePositionPatient, whole.ImageOrientationPatient, whole.PixelSpacing, whole.SliceThickness
-    whole.save_as(folder / "whole.dcm")
-    return whole
-
-
 def test_an_enhanced_file_is_a_series(tmp_path):
     enhanced(small()[0], tmp_path)
     assert same(open_cohort(tmp_path / "whole.dcm")["ana"], small()[0])
-
-
-def edit(path, **fields):
-    (dataset := pydicom.dcmread(path)).update(fields)
-    dataset.save_as(path)
 
 
 FAULTS = {
@@ -132,9 +87,9 @@ FAULTS = {
     "cut header": (lambda p: p[5].write_bytes(p[5].read_bytes()[:400]), "t2-005.dcm"),
     "empty": (lambda p: p[0].write_bytes(b""), "t2-000.dcm"),
     "huge": (lambda p: edit(p[1], Rows=60000, Columns=60000), "the limit is"),
-    "endless": (lambda p: edit(p[1], NumberOfFrames=10**9), "the limit is"),
+    "endless": (lambda p: edit(p[1], NumberOfFrames=10**9), "t2-001.dcm"),
     "no position": (lambda p: edit(p[1], ImagePositionPatient=None), "t2-001.dcm"),
-    "two echoes": (lambda p: edit(shutil.copy(p[1], p[1].with_name("e2")), SOPInstanceUID="1.2"), "one position"),
+    "two echoes": (lambda p: edit(shutil.copy(p[1], p[1].with_name("e2")), PixelData=bytes(2400)), "one position"),
 }
 
 
@@ -179,14 +134,14 @@ def test_a_ball_outlined_on_other_planes_keeps_its_volume_and_centre(seed):
         np.column_stack([np.sqrt(144 - z**2) * np.cos(angles), np.sqrt(144 - z**2) * np.sin(angles), z + 0 * angles])
         for z in np.arange(-11.25, 12, 1.5)
     ]
-    mask = fill([ring @ turn + centre for ring in rings], grid)
+    mask = replace(grid, voxels=fill(Structure("ball", [Patch(ring @ turn + centre) for ring in rings]), grid))
     assert cubic_mm(mask) == pytest.approx(4 / 3 * np.pi * 12**3, rel=0.02)
     assert nib.affines.apply_affine(OBLIQUE, np.argwhere(mask.voxels).mean(0)) == pytest.approx(centre, abs=0.2)
 
 
 def test_a_border_through_pixel_centres_counts_once():
     square = np.array([[2.0, 2, 0], [12, 2, 0], [12, 7, 0], [2, 7, 0]])
-    assert fill([square], rsa.Scan("a", np.zeros((20, 20, 1)), np.eye(4))).voxels.sum() == 50
+    assert fill(Structure("square", [Patch(square)]), rsa.Scan("a", np.zeros((20, 20, 1)), np.eye(4))).sum() == 50
 
 
 @pytest.mark.parametrize(
@@ -215,9 +170,8 @@ def test_convert_goes_on_past_bad_patients_and_lists_them(tmp_path, capsys):
         scan, label = small(case)
         paths = write_series(scan, tmp_path / "in" / case)
         if case != "d unlabelled":
-            outlines = write_structures(
-                dict.fromkeys(["GTV", "PTV"][: 1 + ("unclear" in case)], label), paths[0].parent
-            )
+            margin = {"PTV": replace(label, voxels=np.roll(label.voxels, 1, 0))} if "unclear" in case else {}
+            outlines = write_structures({"GTV": label, **margin}, paths[0].parent)
         if case == "a gap":
             paths[3].unlink()
         if case == "b cut":
@@ -238,7 +192,7 @@ def test_convert_takes_the_outlined_series_joins_rois_and_replaces_only_on_reque
     for _ in range(2):
         cohort = rsa.convert(tmp_path / "in", tmp_path / "out", roi="gtv")
     assert same(open_cohort(cohort)["ana"], scan)
-    assert "none is called CTV" in refusal("convert", tmp_path / "in", "--out", cohort, "--roi", "CTV")
+    assert "none is called ctv" in refusal("convert", tmp_path / "in", "--out", cohort, "--roi", "CTV")
     assert "--overwrite" in refusal("convert", tmp_path / "in", "--out", cohort, "--roi", "GTV", "Other")
     rsa.convert(tmp_path / "in", cohort, roi=["GTV", "Other"], overwrite=True)
     assert np.array_equal(open_cohort(cohort, "labels")["ana"].voxels, label.voxels | other.voxels)

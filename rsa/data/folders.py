@@ -17,8 +17,8 @@ from typing import Literal, NamedTuple
 from ..core.files import files_under
 from ..core.messages import RSAError, listed
 from .choices import Request, as_request
-from .dicom.archive import _is_dicom as is_dicom
 from .dicom.archive import open_archive
+from .dicom.headers import is_dicom
 from .itk import ITK_SUFFIXES, data_file
 from .layouts import BESIDE, PLAIN, Entry, Listing, Regions, list_volumes, pick, read_declared, stem
 from .structures import MaskFiles, Segmentation, Stored, segments
@@ -201,7 +201,14 @@ def _labels(listing: Listing, sequence: str | None, request: Request, where: Pat
 def _from_dicom(path: Path, part: Part, sequence: str | None, request: Request) -> Opened:
     by_label = request.option == "label"
     found = open_archive(path, part, sequence, request.members() if by_label else ())
-    return Opened(found.entries, "DICOM", found.unused, found.faults, request=Request() if by_label else request)
+    return Opened(
+        found.entries,
+        "DICOM",
+        found.unused,
+        found.faults,
+        found.labels_aside,
+        request=Request() if by_label else request,
+    )
 
 
 def _from_volumes(listing: Listing, contents: Contents, part: Part, sequence: str | None, request: Request) -> Opened:

@@ -16,16 +16,10 @@ from nibabel.affines import apply_affine
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, RTStructureSetStorage, generate_uid
 
+from .dicom.headers import dataset_of
 from .scans import LPS_TO_RAS, Array, Scan
 
 # %% ../../nbs/data/09_scanner.ipynb #cc840899
-def _item(**fields: Any) -> Dataset:
-    item = Dataset()
-    for name, value in fields.items():
-        setattr(item, name, value)
-    return item
-
-
 def _uid(*name: object) -> str:
     return generate_uid(entropy_srcs=[repr(name)])
 
@@ -36,13 +30,23 @@ def _numbers(values: Array) -> list[float]:
 
 def _save(path: Path, case: str, fields: Mapping[str, Any]) -> Path:
     whose = {"PatientID": case, "StudyInstanceUID": _uid(case), "FrameOfReferenceUID": _uid(case, "space")}
-    dataset = _item(**{"SpecificCharacterSet": "ISO_IR 192", **whose, **fields})
-    dataset.file_meta = FileMetaDataset(_item(TransferSyntaxUID=ExplicitVRLittleEndian))
+    dataset = dataset_of(**{"SpecificCharacterSet": "ISO_IR 192", **whose, **fields})
+    dataset.file_meta = FileMetaDataset(dataset_of(TransferSyntaxUID=ExplicitVRLittleEndian))
     path.parent.mkdir(parents=True, exist_ok=True)
     dataset.save_as(path, enforce_file_format=True)
     return path
 
 # %% ../../nbs/data/09_scanner.ipynb #2897e530
+_GREY_16_BITS = {
+    "SamplesPerPixel": 1,
+    "PhotometricInterpretation": "MONOCHROME2",
+    "PixelRepresentation": 1,
+    "BitsAllocated": 16,
+    "BitsStored": 16,
+    "HighBit": 15,
+}
+
+
 def write_series(scan: Scan, folder: Path, description: str = "t2", **fields: Any) -> list[Path]:
     """Write a (column, row, slice) volume as an MR series of 16-bit integers. `fields` go into each header."""
     lps, (columns, rows, count) = LPS_TO_RAS @ scan.affine, scan.voxels.shape
@@ -51,23 +55,21 @@ def write_series(scan: Scan, folder: Path, description: str = "t2", **fields: An
         "SOPClassUID": MRImageStorage,
         "Modality": "MR",
         "SeriesInstanceUID": _uid(scan.case, description),
-    }
-    shared |= {"SeriesDescription": description, "ImageOrientationPatient": _numbers((lps[:3, :2] / sizes[:2]).T)}
-    shared |= {
+        "SeriesDescription": description,
+        "ImageOrientationPatient": _numbers((lps[:3, :2] / sizes[:2]).T),
         "Rows": rows,
         "Columns": columns,
         "PixelSpacing": _numbers(sizes[1::-1]),
         "SliceThickness": _numbers(sizes[2]),
+        **_GREY_16_BITS,
     }
-    shared |= {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "PixelRepresentation": 1}
-    shared |= {"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15}
     paths = []
     for index in range(count):
         own: dict[str, Any] = {
             "SOPInstanceUID": _uid(scan.case, description, index),
             "PixelData": scan.voxels[..., index].T.astype("<i2").tobytes(),
+            "ImagePositionPatient": _numbers(apply_affine(lps, [0, 0, index])),
         }
-        own["ImagePositionPatient"] = _numbers(apply_affine(lps, [0, 0, index]))
         paths.append(_save(folder / f"{description}-{index:03}.dcm", scan.case, {**shared, **own, **fields}))
     return paths
 
@@ -78,7 +80,7 @@ def _contours(mask: Scan) -> list[Dataset]:
         for line in contour_generator(z=np.pad(plane.T, 1).astype(float)).lines(0.5):
             points = apply_affine(LPS_TO_RAS @ mask.affine, np.insert(np.asarray(line)[:-1] - 1, 2, index, axis=1))
             contours.append(
-                _item(
+                dataset_of(
                     ContourGeometricType="CLOSED_PLANAR",
                     NumberOfContourPoints=len(points),
                     ContourData=_numbers(points),
@@ -90,7 +92,7 @@ def _contours(mask: Scan) -> list[Dataset]:
 def write_structures(masks: Mapping[str, Scan], folder: Path, description: str = "t2", **fields: Any) -> Path:
     """Write the outlines of one patient's 0/1 masks as the RTSTRUCT of the series with this description."""
     case = next(iter(masks.values())).case
-    study = _item(RTReferencedSeriesSequence=[_item(SeriesInstanceUID=_uid(case, description))])
+    study = dataset_of(RTReferencedSeriesSequence=[dataset_of(SeriesInstanceUID=_uid(case, description))])
     own = {
         "SOPClassUID": RTStructureSetStorage,
         "Modality": "RTSTRUCT",
@@ -99,11 +101,11 @@ def write_structures(masks: Mapping[str, Scan], folder: Path, description: str =
     content = {
         "SeriesInstanceUID": _uid(case, description, "outlines"),
         "ReferencedFrameOfReferenceSequence": [
-            _item(FrameOfReferenceUID=_uid(case, "space"), RTReferencedStudySequence=[study])
+            dataset_of(FrameOfReferenceUID=_uid(case, "space"), RTReferencedStudySequence=[study])
         ],
-        "StructureSetROISequence": [_item(ROINumber=number, ROIName=name) for number, name in enumerate(masks, 1)],
+        "StructureSetROISequence": [dataset_of(ROINumber=number, ROIName=name) for number, name in enumerate(masks, 1)],
         "ROIContourSequence": [
-            _item(ReferencedROINumber=number, ContourSequence=_contours(mask))
+            dataset_of(ReferencedROINumber=number, ContourSequence=_contours(mask))
             for number, mask in enumerate(masks.values(), 1)
         ],
     }

@@ -10,8 +10,9 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.files import Location, claimed, output_folder
+from ..core.files import Location, claimed
 from ..core.messages import RSAError, say
+from ..core.outputs import Output
 from ..core.store import Store
 from .convert import convert
 
@@ -47,20 +48,25 @@ def _is_whole(series: Wanted, folder: Path) -> bool:
     return len(sizes) == series.files and sum(sizes) > 0.99e6 * series.megabytes
 
 
+def _gigabytes(wanted: list[Wanted]) -> float:
+    return sum(series.megabytes for series in wanted) / 1000
+
+
 def _download(client: Any, missing: list[Wanted], folder: Path) -> None:
-    needed = sum(each.megabytes for each in missing) / 1000
+    needed = _gigabytes(missing)
     free = shutil.disk_usage(folder).free / 1e9
     if needed > free:
         raise RSAError(f"the download needs {needed:.1f} GB, and {folder} has {free:.1f} GB free")
     for series in missing:
         shutil.rmtree(folder / series.uid, ignore_errors=True)
     client.download_from_selection(
-        str(folder), seriesInstanceUID=[each.uid for each in missing], dirTemplate="%SeriesInstanceUID"
+        str(folder), seriesInstanceUID=[series.uid for series in missing], dirTemplate="%SeriesInstanceUID"
     )
-    if left := sum(not _is_whole(each, folder) for each in missing):
+    left = sum(not _is_whole(series, folder) for series in missing)
+    if left:
         raise RSAError(f"{left} series did not arrive whole; check the network, and repeat the command to go on")
 
-
+# %% ../../nbs/verbs/07_fetch.ipynb #7bd3f009
 def fetch(collection: str, out: Location, *, overwrite: bool = False) -> Path:
     """Download a public collection, and convert it to a study with its official split. Repeat it to resume.
 
@@ -71,18 +77,19 @@ def fetch(collection: str, out: Location, *, overwrite: bool = False) -> Path:
     out
         The study's folder, which is returned. The DICOM goes to `rsa-work/vs-seg` beside it.
     overwrite
-        Whether to replace different files of the same names.
+        Whether to replace files that an earlier conversion wrote, where they differ.
     """
     if collection != "vs-seg":
         raise RSAError(f"unknown collection {collection!r}; the only one is vs-seg")
-    study, client = output_folder(out), idc_client()
-    wanted, folder = wanted_series(client.index), Store.beside(study).ready() / collection
-    missing = [each for each in wanted if not _is_whole(each, folder)]
-    total, left = (sum(each.megabytes for each in series) / 1000 for series in (wanted, missing))
+    study = Output(out, "scans").folder
+    client = idc_client()
+    wanted = wanted_series(client.index)
+    folder = Store.beside(study).ready() / collection
+    missing = [series for series in wanted if not _is_whole(series, folder)]
     say(
-        f"Vestibular-Schwannoma-SEG: {len({each.patient for each in wanted})} patients, {total:.1f} GB of DICOM, "
-        f"{left:.1f} GB of it still to download to {folder}. "
-        f"Licence: {', '.join(sorted({each.licence for each in wanted}))}. "
+        f"Vestibular-Schwannoma-SEG: {len({series.patient for series in wanted})} patients, "
+        f"{_gigabytes(wanted):.1f} GB of DICOM, {_gigabytes(missing):.1f} GB of it still to download to {folder}. "
+        f"Licence: {', '.join(sorted({series.licence for series in wanted}))}. "
         "Cite Shapey et al. 2021, The Cancer Imaging Archive, doi 10.7937/TCIA.9YTJ-5Q73."
     )
     if missing:

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['EXPERIMENT_GROUPS', 'NAMES', 'ProtocolSettings', 'AblationSettings', 'SweepSettings', 'Profile', 'load_settings',
-           'source_groups', 'refuse_experiment_settings', 'refuse_source_settings', 'settings_to_store', 'settings_of']
+           'with_source', 'source_groups', 'refuse_experiment_settings', 'refuse_source_settings', 'settings_to_store',
+           'settings_of']
 
 # %% ../nbs/13_profiles.ipynb #568f65b5
 from collections.abc import Collection, Iterable
@@ -39,6 +40,7 @@ from rsa.core.settings import (
 )
 from .data.augment import AugmentSettings, SourceAugmentSettings
 from .data.classes import TUMOUR, Classes
+from .data.facts import ClassFacts, Facts, can_mirror
 from .data.grid import GridSettings
 from .diffusion import DenoiserSettings, DiffusionTrainingSettings
 from .edges import SourceEdgeSettings, TargetEdgeSettings
@@ -91,7 +93,7 @@ EXPERIMENT_GROUPS = ("protocol", "ablation", "sweep")
 
 # %% ../nbs/13_profiles.ipynb #7ede084c
 class Profile(Settings):
-    """Every hyper-parameter of a run, and the classes that it segments."""
+    """Every hyper-parameter of a run, the classes that it segments, and the facts of each."""
 
     grid: GridSettings
     source_augment: SourceAugmentSettings
@@ -134,6 +136,7 @@ class Profile(Settings):
     sweep: SweepSettings
 
     classes: Classes = TUMOUR
+    facts: Facts = (ClassFacts(),)
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
@@ -150,6 +153,15 @@ NAMES = names_of(Profile)
 def load_settings(profile: str, /, **changes: object) -> Profile:
     """The settings of a profile, with any changes."""
     return read_profile(Profile, profile, changes)
+
+# %% ../nbs/13_profiles.ipynb #dd407ae9
+def with_source(settings: Profile, classes: Classes, facts: Facts) -> Profile:
+    """The settings for a source with these classes, and these facts about them."""
+    changes: dict[str, object] = {"classes": classes, "facts": facts}
+    for name, group in settings:
+        if isinstance(group, AugmentSettings) and not can_mirror(facts):
+            changes[name] = group.model_copy(update={"mirror": False})
+    return settings.model_copy(update=changes)
 
 # %% ../nbs/13_profiles.ipynb #e2843422
 def source_groups() -> set[str]:
@@ -196,7 +208,11 @@ def settings_of(bundle: Bundle) -> Profile:
     profile = manifest.profile if manifest.profile in profiles() else "paper"
     try:
         settings = load_settings(profile, **stored)
-        return Profile.model_validate(dict(settings) | {"classes": manifest.classes})
+        facts = [ClassFacts()] * len(manifest.classes) if manifest.facts is None else manifest.facts
+        settings = Profile.model_validate(dict(settings) | {"classes": manifest.classes, "facts": facts})
+        if not settings.classes or len(settings.facts) != len(settings.classes):
+            raise RSAError(f"it has {len(settings.classes)} classes, and facts for {len(settings.facts)}")
+        return with_source(settings, settings.classes, settings.facts)
     except RSAError as error:
         raise bundle.damaged(str(error)) from error
     except ValidationError as error:

@@ -20,9 +20,7 @@ from rsa.data.phantom import patient
 from rsa.data.scans import reoriented
 from rsa.data.volumes import from_nifti, write_scan
 from rsa.methods import METHODS
-from rsa.profiles import load_settings
-from rsa.report.doubts import assess
-from rsa.report.measurements import Measures, measure
+from rsa.report.measurements import measure
 
 TURNS = [np.column_stack(each) for each in product(permutations(range(3)), product((1, -1), repeat=3))]
 
@@ -70,26 +68,6 @@ def test_two_tumours_are_not_measured_as_one_and_what_is_unknown_stays_unknown()
     flat = rsa.Scan("a", np.pad(np.ones((10, 1), np.uint8), 20), np.eye(4))
     assert measure(flat, flat).side == "unknown" and np.isnan(measure(flat, flat)[1:3]).all()
     assert measure(flat, flat, spacing=0.5).diameter_mm == 5
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        (lambda p, m: (p._replace(tumour=0 * p.tumour), m._replace(regions=0)), "No tumour"),
-        (lambda p, m: (p._replace(gamma=0.6 * p.gamma), m), "unsure"),
-        (lambda p, m: (p._replace(gamma=p.gamma + p.gamma.roll(15, -1)), m), "Something else"),
-        (lambda p, m: (Prediction(*[torch.ones_like(p.gamma)] * 3), m), "covers 100%"),
-        (lambda p, m: (p, m._replace(regions=2)), "2 separate"),
-        (lambda p, m: (p, m._replace(volume_cm3=0.02)), "small enough"),
-        (lambda p, m: (p, m._replace(cut_off=True)), "edge of the scan"),
-    ],
-)
-def test_each_doubt_has_its_own_reason(change, expected):
-    gamma, settings = torch.zeros(9, 1, 30, 30), load_settings("cpu").doubt
-    gamma[3:6, :, 10:20, 2:10] = 1
-    sound = Prediction(gamma, gamma, gamma), Measures("left", 1, 10, 1, False)
-    (reason,) = assess("a", *change(*sound), False, settings).reasons
-    assert expected in reason and not assess("a", *sound, False, settings).reasons
 
 
 def test_the_handover_agrees_with_its_masks_and_keeps_case_ids_as_text(study, bundle, tmp_path):

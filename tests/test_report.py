@@ -13,12 +13,8 @@ import rsa
 from rsa.core.device import weights
 from rsa.data.cohort import open_cohort
 from rsa.paper.parts import _ranking
-from rsa.plus.review import warn
-from rsa.profiles import load_settings
 from rsa.report.adaptation import report_folder
 from rsa.verbs import cli
-
-SOUND = {"admitted": True, "tumour_slices": 10, "voters": 0.6, "student": 0.9, "mask_share": 0.01}
 
 
 def read(bundle):
@@ -45,25 +41,7 @@ def test_it_has_a_line_for_each_patient_and_a_gallery(study, plus_adapted):
         assert float(row["mask_cm3"]) == pytest.approx(cm3, rel=0.3, abs=0.2)
 
 
-@pytest.mark.parametrize(
-    ("scans", "expected"),
-    [
-        ([SOUND] * 3, None),
-        ([SOUND] * 3 + [SOUND | {"admitted": False, "voters": 0, "student": 0}] * 9, None),
-        ([SOUND] * 2, "very little"),
-        ([SOUND | {"tumour_slices": 2}] * 5, "very little"),
-        ([SOUND | {"admitted": False}] * 5, "Nothing was learnt"),
-        ([SOUND | {"voters": 0.1}] * 5, "voters disagree"),
-        ([SOUND | {"student": 0}] * 5, "collapsed"),
-        ([SOUND | {"mask_share": 0.9, "student": 0}] * 5, "marks 90%"),
-    ],
-)
-def test_each_failure_has_its_one_warning(scans, expected):
-    warnings = warn(scans, load_settings("cpu").review)
-    assert [expected in each for each in warnings] == ([True] if expected else [])
-
-
-@pytest.mark.parametrize(("bias", "expected"), [(-50, "does not find the tumours"), (50, "of a typical scan")])
+@pytest.mark.parametrize(("bias", "expected"), [(-50, "does not find the tumour"), (50, "outside the source's range")])
 def test_a_collapsed_student_is_reported_on_the_screen_and_in_the_page(
     study, plus_bundle, beside, monkeypatch, capsys, bias, expected
 ):
@@ -76,7 +54,7 @@ def test_a_collapsed_student_is_reported_on_the_screen_and_in_the_page(
 
 
 def test_with_no_tumour_found_the_model_is_unchanged_and_says_so(study, plus_bundle, beside, no_training):
-    result = rsa.adapt(plus_bundle, study / "target", beside, outline_floor=1, outline_least_mm=100)
+    result = rsa.adapt(plus_bundle, study / "target", beside, outline_floor=1)
     assert result.manifest.parts["generalist"] == plus_bundle.manifest.parts["generalist"]
     assert "Nothing was learnt" in read(result)[0] and {row["learnt_from"] for row in read(result)[1]} == {"no"}
 

@@ -7,7 +7,7 @@ __all__ = ['winners', 'image_slices', 'label_slices', 'Slice', 'Example', 'Label
            'to_mask', 'to_map']
 
 # %% ../../nbs/data/05_slices.ipynb #1888bb1a
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -95,14 +95,23 @@ def to_examples(slices: Sequence[Slice], label: Scan, classes: Classes, store: S
     return [Example(one.image, masks) for one, masks in zip(slices, labels, strict=True)]
 
 # %% ../../nbs/data/05_slices.ipynb #ee2ccf2c
-def slice_cohort(images: Cohort, labels: Cohort | None, grid: Grid, spacing: float | None, store: Store) -> Labelled:
-    """All the slices of a cohort. Without labels there are no examples."""
+def slice_cohort(
+    images: Cohort,
+    labels: Cohort | None,
+    grid: Grid,
+    spacing: float | None,
+    store: Store,
+    look_at: Callable[[Scan, Scan], None] | None = None,
+) -> Labelled:
+    """All the slices of a cohort. Without labels there are no examples. `look_at` is shown each scan and its label."""
 
     def read(case: str) -> Labelled:
         if labels is None:
             return Labelled(to_slices(images[case], grid, spacing, store), [])
         scan, label = pair(images, labels, case)
         slices = to_slices(scan, grid, spacing, store)
+        if look_at:
+            look_at(scan, label)
         return Labelled(slices, to_examples(slices, label, labels.classes, store))
 
     if labels is not None:

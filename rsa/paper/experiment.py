@@ -29,7 +29,7 @@ from ..metrics import Summary
 from .record import Record, open_results
 from .study import Study, counts_note, open_study, phantom_folder, score_cohort
 from ..plus.slabs import scan_by_scan
-from ..profiles import Profile, load_settings
+from ..profiles import Profile, load_settings, with_source
 
 # %% ../../nbs/paper/03_experiment.ipynb #38454521
 @dataclass(frozen=True, repr=False)
@@ -135,6 +135,7 @@ def open_experiment(
     settings, store = load_settings(profile, **changes), Store.beside(folder)
     home = Path(study).expanduser().resolve() if study else phantom_folder(store, settings.protocol.phantom_patients)
     opened = open_study(home, home.name if study else "the phantom", settings, store)
+    settings = with_source(settings, settings.classes, opened.facts)
     if any(map(has_placeholder_geometry, opened.scored.labels.geometries() if opened.scored.labels else ())):
         say("Some scored labels have placeholder geometry, so the tables give no distances in mm.")
         settings = override(settings, {"protocol_distances": False})

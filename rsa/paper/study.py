@@ -22,6 +22,7 @@ from ..core.settings import Settings
 from ..core.store import Store, stored_folder
 from ..core.threads import in_threads
 from ..data.cohort import Cohort, labels_within, open_cohort, shared_patients
+from ..data.facts import Facts
 from ..data.grid import Grid
 from ..data.labels import tumour
 from ..data.phantom import make_phantom, patient
@@ -85,6 +86,7 @@ class Study:
     name: str
     is_vs_seg: bool
     grid: Grid
+    facts: Facts
     source: Labelled
     target: Sliced
     scored: Sliced
@@ -111,13 +113,13 @@ def open_study(folder: Path, name: str, settings: Settings, store: Store) -> Stu
     if not (labels := labels_within(folder / "source")):
         raise RSAError(f"{folder} is not a study: it has no source/labels/")
     protocol, scoring = settings.protocol, "to score the methods"
-    grid, source = read_source(cohorts["source"], labels, settings.grid, None, store)
+    grid, source, facts = read_source(cohorts["source"], labels, settings.grid, None, store)
     selecting = "to select slices (protocol_tumour_pixels)" if protocol.tumour_pixels else None
     _require_tumour(source := _chosen(source, labels.sliced(grid.slicing), protocol), folder / "source", protocol)
     purpose = selecting if "test" in cohorts else scoring
     target = _sliced(folder / "target", cohorts["target"], grid, protocol, store, purpose)
     scored = _sliced(folder / "test", cohorts["test"], grid, protocol, store, scoring) if "test" in cohorts else target
-    return Study(name, is_vs_seg(cohorts), grid, source, target, scored)
+    return Study(name, is_vs_seg(cohorts), grid, facts, source, target, scored)
 
 # %% ../../nbs/paper/01_study.ipynb #508fa938
 def phantom_folder(store: Store, patients: int) -> Path:

@@ -18,6 +18,7 @@ from ..core.checkpoint import Tensors
 from ..core.distributed import shared_out
 from ..core.messages import say
 from ..core.settings import Settings
+from ..data.facts import Facts
 from ..data.slices import Slice, winners
 from .generalist import Generalist, predict_mirrored
 from .outline import OutlineSettings, outline
@@ -28,28 +29,27 @@ from .student import StudentSettings, admit, confidence, train_student
 from .votes import Votes, VoteSettings, poll
 
 # %% ../../nbs/plus/01_method.ipynb #98faf563
-def _outline(votes: Tensor, scan: Sequence[Slice], rule: OutlineSettings) -> Tensor:
-    return torch.stack([outline(vote, volume(scan), scan[0].spacing, rule) for vote in votes.unbind(1)], dim=1)
-
-
-def outline_votes(votes: Votes, scan: Sequence[Slice], vote: VoteSettings, rule: OutlineSettings) -> Tensors:
+def outline_votes(
+    votes: Votes, scan: Sequence[Slice], vote: VoteSettings, rule: OutlineSettings, facts: Facts
+) -> Tensors:
     """The pseudo-label of a scan, and how sure the voters are of it."""
     joint = votes.joint(vote.painter_weight)
-    label = winners(_outline(joint, scan, rule.model_copy(update={"cut": vote.cut})), dim=1)
+    lenient = rule.model_copy(update={"cut": vote.cut})
+    label = winners(outline(joint, volume(scan), scan[0].spacing, lenient, facts), dim=1)
     return {"label": label, "confidence": torch.tensor(confidence(joint, label))}
 
 
 def label_scan(models: Models, scan: Sequence[Slice], run: Run) -> Case:
     """A scan with its votes and its pseudo-label, all kept on disk."""
     votes = poll(models, scan, run)
-    found = run.stage(outline_votes, votes, scan, run.settings.vote, run.settings.outline)
+    found = run.stage(outline_votes, votes, scan, run.settings.vote, run.settings.outline, run.settings.facts)
     return Case(scan, votes, found["label"], float(found["confidence"]))
 
 # %% ../../nbs/plus/01_method.ipynb #63252d8d
 def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
     """RSA+'s prediction for one scan."""
     gamma, u = predict_mirrored(models["generalist"], scan, settings.plus_augment.mirror)
-    return Prediction(_outline(gamma, scan, settings.outline), gamma, u)
+    return Prediction(outline(gamma, volume(scan), scan[0].spacing, settings.outline, settings.facts), gamma, u)
 
 
 def read_with(generalist: Generalist, scan: Sequence[Slice], settings: Settings) -> Tensors:
@@ -121,5 +121,5 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
         return slab[:, near.index(at)]
 
     report = {"slices": len(target), "accepted_slices": used, "accepted_scans": len(admitted)}
-    make_review = partial(review, cases, admitted, segment, repaint, settings.review)
+    make_review = partial(review, cases, admitted, segment, repaint, settings)
     return Adapted({"generalist": student}, online, report, make_review)

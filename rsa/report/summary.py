@@ -53,8 +53,7 @@ def summarise(
     for index, structure in enumerate(settings.classes):
         marked = replace(mask, voxels=(mask.voxels == structure.values[0]).astype(np.uint8))
         measures = measure(scan, marked, spacing)
-        own = prediction._replace(tumour=prediction.tumour[:, [index]], gamma=prediction.gamma[:, [index]])
-        finding = assess(scan.case, own, measures, guessed, settings.doubt)
+        finding = assess(prediction, index, measures, guessed, settings)
         figures = (measures.volume_cm3, measures.diameter_mm, finding.confidence)
         lines.append(Line(structure.name, measures.side, *figures, finding.reasons))
     return Summary(lines=lines, shows_more=shows_more(scan, grid, spacing))

@@ -147,7 +147,7 @@ def _translations(bench: Bench) -> Iterator[Stage]:
 # %% ../../nbs/verbs/09_benchmark.ipynb #87620d53
 def _others(bench: Bench) -> list[Stage]:
     settings, models, slices, grid = bench.settings, bench.models, bench.data.slices, bench.grid
-    truth = torch.cat([each.label for each in bench.data.examples]).half()
+    truth = torch.stack([each.label for each in bench.data.examples]).half()
     grey = torch.stack([255 * each.image for each in slices]).byte()[:, :, None]
     grey = grey.expand(-1, settings.target_edges.n, settings.sampler.samples, -1, -1)
 
@@ -169,7 +169,7 @@ def _others(bench: Bench) -> list[Stage]:
         for _ in settings.vote.edge_shares:
             predict(models["segmenter"], [each.image for each in slices])
         predict_mirrored(models["generalist"], slices)
-        outline_votes(Votes(truth, truth, 1), slices, settings.vote, settings.outline)
+        outline_votes(Votes(truth, truth, [1]), slices, settings.vote, settings.outline, settings.facts)
 
     def segment(count: int) -> None:
         scan = bench.copies("images", 1)["copy-0"]

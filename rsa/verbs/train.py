@@ -19,12 +19,15 @@ from ..core.fingerprint import run_id
 from ..core.messages import RSAError, say
 from ..core.store import Store
 from ..data.choices import Names
+from ..data.classes import class_masks
 from ..data.cohort import Cohort, Scans, labels_within, open_cohort
-from ..data.grid import Grid, GridSettings, source_grid
+from ..data.facts import Facts, observe, summarise
+from ..data.grid import Grid, GridSettings, pixel_size, source_grid
+from ..data.scans import Scan, reoriented
 from ..data.slices import Labelled, slice_cohort
 from ..data.writing import input_paths
 from ..methods import DEFAULT_METHOD, PARTS, assemble, describe, find_method
-from ..profiles import load_settings, refuse_experiment_settings, settings_to_store
+from ..profiles import load_settings, refuse_experiment_settings, settings_to_store, with_source
 from ..report.adaptation import open_report
 
 # %% ../../nbs/verbs/01_train.ipynb #70787cb7
@@ -47,15 +50,20 @@ def read_source(
     spacing: float | None,
     store: Store,
     plane: str | None = None,
-) -> tuple[Grid, Labelled]:
-    """The grid that suits a labelled cohort, and all its slices on that grid."""
-    grid = source_grid(images, labels, settings, spacing, plane)
-    source = slice_cohort(images.sliced(grid.slicing), labels, grid, spacing, store)
+) -> tuple[Grid, Labelled, Facts]:
+    """The grid that suits a labelled cohort, all its slices on that grid, and the facts of each class."""
+    grid, observations = source_grid(images, labels, settings, spacing, plane), {}
+
+    def look_at(scan: Scan, label: Scan) -> None:
+        masks = class_masks(reoriented(label), labels.classes)
+        observations[scan.case] = observe(scan, masks, pixel_size(scan, spacing, grid))
+
+    source = slice_cohort(images.sliced(grid.slicing), labels, grid, spacing, store, look_at)
     if not any(example.label.any() for example in source.examples):
         raise RSAError(
             f"no source label marks a tumour that shows at {grid.pixel_mm:.2g} mm, so there is nothing to learn"
         )
-    return grid, source
+    return grid, source, summarise([observations[case] for case in sorted(observations)], labels.classes)
 
 # %% ../../nbs/verbs/01_train.ipynb #d5120a32
 @in_turn()
@@ -110,7 +118,8 @@ def train(
     store, images = Store.beside(folder), open_cohort(source, sequence=sequence)
     marks = _labels_for(source, labels, sequence, label)
     with store.claim(folder):
-        grid, labelled = read_source(images, marks, settings.grid, spacing, store, plane)
+        grid, labelled, facts = read_source(images, marks, settings.grid, spacing, store, plane)
+        settings = with_source(settings, marks.classes, facts)
         name = run_id([PARTS[part] for part in parts], labelled, grid, methods[0], parts, profile, settings, seed)
         if bundle := finished(folder, name, overwrite):
             say("This training is already finished.")
@@ -128,6 +137,7 @@ def train(
             seed=seed,
             networks={part: describe(assemble(part, settings, state)) for part, state in trained.items()},
             classes=[structure._asdict() for structure in settings.classes],
+            facts=[class_facts.model_dump(mode="json") for class_facts in facts],
             grid=grid.model_dump(),
             settings=StoredSettings.model_validate(settings_to_store(settings, parts, methods[0])),
         )

@@ -1,10 +1,13 @@
 """A result does not depend on the program or the machine around the call, and what is wrong with those is named."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -142,6 +145,19 @@ def test_a_bad_variable_is_named_before_any_work(study, tmp_path, monkeypatch, r
 def test_each_way_of_running_out_of_memory_is_known(error, place):
     with pytest.raises(rsa.RSAError, match=f"the {place} ran out of memory; less"), within_memory("less"):
         raise error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse memory that they do not have")
+def test_a_batch_beyond_the_free_memory_is_an_error_and_not_a_kill(study, tmp_path, monkeypatch, refusal):
+    """Each of its tensors would fit, but together they need several times the gigabyte that is said to be free."""
+    monkeypatch.setenv("RSA_DEVICE", "cpu")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**30))
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=0))
+    limit = psutil.Process().rlimit(psutil.RLIMIT_DATA)
+    changes = ["--set=segmenter_batch_size=2048", "--set=segmenter_widths=64,64", "--set=segmenter_steps=1"]
+    train = ["train", study / "source", "--out", tmp_path / "out", "--profile=smoke", "--method=source-only"]
+    assert "the computer ran out of memory; lower segmenter_batch_size" in refusal(*train, *changes)
+    assert psutil.Process().rlimit(psutil.RLIMIT_DATA) == limit
 
 
 def test_another_error_is_not_taken_for_lack_of_memory():

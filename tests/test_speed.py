@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import rsa
 from rsa.controlnet import Translator, train_controlnet
 from rsa.core.cuda_graph import repays_compiling
-from rsa.core.device import device, generator
+from rsa.core.device import device, generator, place
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import Example, to_slices
 from rsa.diffusion import train_ddpm
@@ -75,6 +75,12 @@ def test_compiled_steps_train_and_translate_what_plain_ones_do(study, bundle, tm
     stages = sorted(tmp_path.glob("compiled/rsa-work/*.safetensors"))
     rsa.adapt(bundle, scan, tmp_path / "compiled/again", finetune_steps=1)
     assert sorted(tmp_path.glob("compiled/rsa-work/*.safetensors")) == stages, "compiling renames no stage"
+
+
+def test_the_segmenter_compiles_as_one_graph():
+    images = IMAGES.to(device())
+    model = place(EvidentialUNet((4, 8)))
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(images), model(images))
 
 
 def test_on_a_gpu_only_long_jobs_are_compiled(monkeypatch):

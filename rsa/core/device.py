@@ -4,16 +4,18 @@
 
 # %% auto #0
 __all__ = ['Model', 'Made', 'device', 'default_profile', 'precision', 'autocast', 'layout', 'place', 'weights', 'within_memory',
-           'in_batches', 'generator', 'seeded', 'in_turn']
+           'no_overdraft', 'in_batches', 'generator', 'seeded', 'in_turn']
 
 # %% ../../nbs/core/03_device.ipynb #14b3b99b
 import hashlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -66,7 +68,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def layout() -> torch.memory_format:
     """How images and kernels lie in memory."""
-    return torch.contiguous_format if plain() or device().type == "mps" else torch.channels_last
+    return torch.contiguous_format if plain() or chosen("RSA_DEVICE") == "mps" else torch.channels_last
 
 
 def place(model: Model) -> Model:
@@ -105,6 +107,24 @@ def within_memory(advice: str) -> Iterator[None]:
             raise RSAError(f"the {_exhausted(error)} ran out of memory; {advice}") from error
         raise
 
+# %% ../../nbs/core/03_device.ipynb #1cb3a9b5
+_UNLIMITED = (-1, -1)
+
+
+@contextmanager
+def no_overdraft() -> Iterator[None]:
+    """A block that cannot be given more memory than is free at its start."""
+    process = psutil.Process()
+    if sys.platform != "linux" or device().type != "cpu" or process.rlimit(psutil.RLIMIT_DATA) != _UNLIMITED:
+        yield
+        return
+    free = max(2**30, psutil.virtual_memory().available + psutil.swap_memory().free)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + free, -1))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, _UNLIMITED)
+
 # %% ../../nbs/core/03_device.ipynb #bda7c7f7
 _BATCH_PIXELS = {"cpu": 2**18, "mps": 2**19, "cuda": 2**21}
 
@@ -121,7 +141,8 @@ def in_batches(work: Callable[[slice], Made], images: Sequence[Tensor], copies: 
             size = 1 if plain() else max(1, min(_BATCH_PIXELS[kind] // pixels, end - start))
             with within_memory("even one slice is too much for it. Free it of other work, or use another device"):
                 try:
-                    made = work(slice(start, start + size))
+                    with no_overdraft():
+                        made = work(slice(start, start + size))
                 except RuntimeError as error:
                     if size == 1 or _exhausted(error) != "GPU":
                         raise

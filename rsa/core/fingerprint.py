@@ -31,7 +31,7 @@ LIBRARIES = ("torch", "diffusers", "numpy", "scipy", "nibabel", "opencv-python-h
 _VERSIONS = [sys.version, *map(version, LIBRARIES)]
 _LIBRARY_MODULES = sys.stdlib_module_names | {
     *("torch", "diffusers", "numpy", "scipy", "nibabel", "cv2"),
-    *("accelerate", "pydantic", "pydantic_core", "safetensors", "typing_extensions"),
+    *("accelerate", "psutil", "pydantic", "pydantic_core", "safetensors", "typing_extensions"),
 }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .checkpoint import Checkpoint, Stateful
 from .cuda_graph import Compiled, ahead, repays_compiling, replayed
-from .device import autocast, device, generator, place, within_memory
+from .device import autocast, device, generator, no_overdraft, place, within_memory
 from .distributed import SharedLoss
 from .messages import RSAError, progress, say
 from .optimisers import StepSettings, learning_rate, make_optimisers, set_rate
@@ -74,7 +74,7 @@ def fit(
             optimiser.step()
 
     advice = f"raise {label}_passes, now {passes}" if passes else f"lower {label}_batch_size"
-    with torch_defaults(), within_memory(if_too_large or advice):
+    with torch_defaults(), within_memory(if_too_large or advice), no_overdraft():
         parameters = [parameter for parameter in place(model).train().parameters() if parameter.requires_grad]
         optimisers = make_optimisers(parameters, settings)
         checkpoint = Checkpoint([model, *optimisers] if state is None else [model, *optimisers, state])

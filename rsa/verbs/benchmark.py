@@ -25,7 +25,7 @@ from ..controlnet import train_controlnet
 from ..core.bundle import made_with
 from ..core.cuda_graph import repays_compiling
 from ..core.device import default_profile, device, place, seeded, weights
-from ..core.messages import as_columns, as_markdown, progress
+from ..core.messages import progress
 from ..core.settings import Settings
 from ..core.store import Store
 from ..core.timing import Timed, rate, variables
@@ -47,6 +47,7 @@ from ..plus.painter import paint, train_painter
 from ..plus.student import train_student
 from ..plus.votes import Votes
 from ..profiles import load_settings
+from ..report.tables import as_columns, as_markdown
 from .evaluate import evaluate
 
 # %% ../../nbs/verbs/09_benchmark.ipynb #1334cd95

@@ -8,6 +8,7 @@ __all__ = ['Names', 'ClassNames', 'MAX_CLASSES', 'ValuesIn', 'Structures', 'Want
 
 # %% ../../nbs/data/17_choices.ipynb #125ee710
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -51,14 +52,19 @@ def as_names(names: Names) -> list[str]:
     return [str(name) for name in (names if isinstance(names, Iterable) and not isinstance(names, str) else [names])]
 
 # %% ../../nbs/data/17_choices.ipynb #b37b0d4d
-def _parse(text: str) -> list[Wanted]:
-    if text.count("=") > 1 and len(parts := re.findall(r"[^=,;\s][^=]*=\s*[^=,;\s]+(?:\s*\+\s*[^=,;\s]+)*", text)) > 1:
-        return [wanted for part in parts for wanted in _parse(part)]
+def _split(text: str) -> list[str]:
+    if text.count("=") < 2:
+        return [text]
+    tight = re.sub(r"\s*([=+])\s*", r"\1", text)
+    return re.sub(r"(=[^\s,;]+)[\s,;]+", r"\1\n", tight).splitlines()
+
+
+def _parse(text: str) -> Wanted:
     name, equals, joined = text.rpartition("=")
     members = tuple(member.strip() for member in joined.split("+"))
     if not all(members) or "=" in name or (equals and not name.strip()) or not text.isprintable():
         raise RSAError(f"cannot understand --classes {text!r}; write `all`, or classes such as tumour=1+2 cochlea=3")
-    return [Wanted(name.strip(), members)]
+    return Wanted(name.strip(), members)
 
 
 def as_request(label: Names = (), classes: ClassNames = None) -> Request:
@@ -73,7 +79,7 @@ def as_request(label: Names = (), classes: ClassNames = None) -> Request:
     if len(known) == len(given):
         return Request("classes", tuple(known), known=True)
     if "all" not in [str(item).strip().lower() for item in given]:
-        return Request("classes", tuple(wanted for item in given for wanted in _parse(str(item))))
+        return Request("classes", tuple(_parse(text) for item in given for text in _split(str(item))))
     if len(given) > 1:
         raise RSAError("--classes takes `all` by itself, or a list of classes")
     return Request("classes")
@@ -133,28 +139,31 @@ def _require_present(request: Request, values_in: ValuesIn, where: Path) -> None
         )
 
 
+def _all_of(present: set[int], regions: Regions) -> Classes:
+    if len(present) < 2 and not regions:
+        return (Class("tumour", (min(present, default=1),)),)
+    return tuple(Class(_name_of(value, regions), (value,)) for value in sorted(present) or [1])
+
+# %% ../../nbs/data/17_choices.ipynb #d0c5f0c0
+def _scheme(request: Request, regions: Regions) -> frozenset[int] | None:
+    typed = [int(member) for member in request.members() if member.isdecimal()]
+    if not regions or (typed and len(typed) == len(request.members())):
+        return None
+    return frozenset(typed).union(*regions.values())
+
+
 def choose_values(request: Request, regions: Regions, values_in: ValuesIn, where: Path) -> tuple[Classes, Reading]:
     """The classes of labels that hold values, and how each label is read to give them."""
     if not request.option and not regions:
         return TUMOUR, Reading()
     request = request if request.option else _usual(regions, where)
-    if request.wanted:
-        classes = tuple(_resolved(wanted, regions, request.option, where) for wanted in request.wanted)
-    else:
-        present = sorted(values_in(None)) or [1]
-        classes = tuple(Class(_name_of(value, regions), (value,)) for value in present)
-        classes = (Class("tumour", (present[0],)),) if len(present) == 1 and not regions else classes
-    _checked(classes, where)
+    listed = tuple(_resolved(wanted, regions, request.option, where) for wanted in request.wanted)
+    classes = _checked(listed or _all_of(values_in(None), regions), where)
     _require_present(request, values_in, where)
-    by_name = not request.wanted or not all(member.isdecimal() for member in request.members())
-    scheme = frozenset(
-        value
-        for values in [*regions.values(), *(found.values for found in classes if request.wanted)]
-        for value in values
-    )
-    kept = TUMOUR if request.option == "label" else classes
-    becomes = {value: new.values[0] for old, new in zip(classes, kept, strict=True) for value in old.values}
-    return kept, Reading(becomes, scheme if regions and by_name else None)
+    if request.option == "label":
+        return TUMOUR, Reading(dict.fromkeys(classes[0].values, 1), _scheme(request, regions))
+    becomes = {value: values[0] for _, values in classes for value in values}
+    return classes, Reading(becomes, _scheme(request, regions))
 
 # %% ../../nbs/data/17_choices.ipynb #607f78b7
 Structures = Mapping[str, int | None]
@@ -195,6 +204,16 @@ def _named_classes(request: Request, numbers: Mapping[str, set[int | None]], whe
     return classes
 
 
+def _values_for(wanted: Sequence[Wanted], numbers: Mapping[str, set[int | None]]) -> list[tuple[int, ...]] | None:
+    """The structures' own numbers for each class, if every name has just one and no two classes share it."""
+    own = [[numbers[name] for name in members] for _, members in wanted]
+    if any(len(found) > 1 or not all(found) for of_class in own for found in of_class):
+        return None
+    values = [tuple(dict.fromkeys(number for found in of_class for number in found if number)) for of_class in own]
+    together = [value for of_class in values for value in of_class]
+    return values if len(set(together)) == len(together) else None
+
+
 def choose_named(
     classes: ClassNames | Request, cases: Iterable[Structures], where: Path
 ) -> tuple[Classes, dict[str, int]]:
@@ -204,14 +223,14 @@ def choose_named(
     wanted = _named_classes(request, numbers, where)
     if not wanted:
         raise RSAError(f"the labels of {where} hold no structures")
-    names = [name for found in wanted for name in found.members]
-    for name in names:
-        if names.count(name) > 1:
-            raise RSAError(f"two classes overlap: both have {name!r}")
-    own = [{number or 0 for name in found.members for number in numbers[name]} for found in wanted]
-    trusted = all(len(numbers[name]) == 1 for name in names) and sum(map(len, own)) == len(set().union(*own) - {0})
-    if not trusted or request.option == "label":
-        own = [{number} for number in range(1, len(wanted) + 1)]
-    chosen = [Class(found.name, tuple(sorted(values))) for found, values in zip(wanted, own, strict=True)]
-    values = {name.casefold(): min(held) for found, held in zip(wanted, own, strict=True) for name in found.members}
-    return _checked(tuple(chosen if request.wanted else sorted(chosen, key=lambda found: found.values)), where), values
+    name, count = Counter(name for _, members in wanted for name in members).most_common(1)[0]
+    if count > 1:
+        raise RSAError(f"two classes overlap: both have {name!r}")
+    own = None if request.option == "label" else _values_for(wanted, numbers)
+    chosen, value_of = [], dict[str, int]()
+    for number, (name, members) in enumerate(wanted):
+        chosen.append(Class(name, own[number] if own else (number + 1,)))
+        value_of |= dict.fromkeys(map(str.casefold, members), chosen[-1].values[0])
+    if not request.wanted:
+        chosen.sort(key=lambda structure: structure.values)
+    return _checked(tuple(chosen), where), value_of

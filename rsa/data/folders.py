@@ -72,7 +72,7 @@ def detached_data(paths: Iterable[Path]) -> set[Path]:
 def look_through(path: Path) -> Contents:
     """Sort the files of a folder, or one file."""
     contents = Contents(path if path.is_dir() else path.parent)
-    files = files_under(path, contents.note_fault)
+    files = files_under(path, contents.note_fault) if path.is_dir() else [path]
     if holds_our_masks(contents.folder):
         files = [
             file for file in files if file.relative_to(contents.folder).parts[0] not in ("uncertainty", "dicom-seg")

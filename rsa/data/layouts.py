@@ -189,7 +189,10 @@ BESIDE = "scans beside their masks"
 
 def _masks_apart(listing: Listing) -> Listing:
     is_plain = listing.layout.name == PLAIN.name
-    names = masks_among({image.case for image in listing.images}, sure=is_plain)
+    cases = {image.case for image in listing.images}
+    names = masks_among(cases)
+    if names == cases and not is_plain:
+        names = set()
     masks = [file for file in listing.images if file.case in names or file.path.name.lower().endswith(".seg.nrrd")]
     taken = set(masks)
     images = [image for image in listing.images if image not in taken]

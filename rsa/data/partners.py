@@ -55,13 +55,13 @@ def _named_as_mask(name: str) -> bool:
     return bool(re.fullmatch(rf"{_SURELY_MASK}|\w+mask", words[-1])) or words[0] in ("label", "mask", "segmentation")
 
 
-def masks_among(names: Collection[str], sure: bool = True) -> set[str]:
-    """The names that are masks' and not scans'. Without `sure`, only those whose scan is among them."""
+def masks_among(names: Collection[str]) -> set[str]:
+    """The names that are masks' and not scans'."""
     by_key, masks = _by_key([name for name in names if not _named_as_mask(name)]), set()
     for name in names:
         words = _words(name)
         stems = [words[:end] for end, word in enumerate(words) if end and re.fullmatch(_SURELY_MASK, word)]
         scans = (scan for stem in (words, *stems) for scan in by_key.get(_key(stem), ()))
-        if (sure and _named_as_mask(name)) or any(_mask_words(scan) < _mask_words(name) for scan in scans):
+        if _named_as_mask(name) or any(_mask_words(scan) < _mask_words(name) for scan in scans):
             masks.add(name)
     return masks

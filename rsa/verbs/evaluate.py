@@ -120,7 +120,7 @@ def _read_like(masks: Cohort, made_for: Classes, labels: Cohort, by_label: bool)
     if by_label and not picked:
         return replace(masks, classes=TUMOUR, reading=Reading())
     held = values_in(masks)
-    if by_label and len(made_for) < 2 and len(held) < 2:
+    if len(made_for) < 2 and len(held) < 2 and (by_label or [name for name, _ in labels.classes] == ["tumour"]):
         return replace(masks, classes=TUMOUR, reading=Reading())
     named = {name.casefold(): values for name, values in made_for}
     classes = tuple(Class(name, named.get(name.casefold(), values)) for name, values in labels.classes)

@@ -7,6 +7,7 @@ from dicom_inputs import converted, edit, enhanced, others_seg, small
 from pydicom.uid import ImplicitVRLittleEndian, RLELossless
 
 import rsa
+from rsa.data.choices import Request
 from rsa.data.dicom.archive import open_archive
 from rsa.data.scanner import write_series, write_structures
 
@@ -53,7 +54,7 @@ DRAWINGS = ["RTSTRUCT", "RTSTRUCT, implicit", "SEG"]
 def outcome(kind, folder):
     """The voxels that are read, if any, and all that is said."""
     try:
-        found = open_archive(folder, "images" if kind in IMAGES else "labels", None, ())
+        found = open_archive(folder, "images" if kind in IMAGES else "labels", None, Request())
         scans = [entry.read(case) for case, entry in found.entries.items()]
     except rsa.RSAError as error:
         return None, str(error)

@@ -200,7 +200,7 @@ def _labels(listing: Listing, sequence: str | None, request: Request, where: Pat
 # %% ../../nbs/data/19_folders.ipynb #497e65b8
 def _from_dicom(path: Path, part: Part, sequence: str | None, request: Request) -> Opened:
     by_label = request.option == "label"
-    found = open_archive(path, part, sequence, request.members() if by_label else ())
+    found = open_archive(path, part, sequence, request)
     return Opened(
         found.entries,
         "DICOM",

@@ -6,21 +6,24 @@
 __all__ = ['Job', 'Plan', 'convert']
 
 # %% ../../nbs/verbs/06_convert.ipynb #85043600
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..core.files import Location, claimed
+from ..core.files import Location, claimed, files_under
 from ..core.messages import RSAError, progress, say
 from ..core.outputs import Output
 from ..core.threads import in_threads
-from ..data.choices import Names, as_name, as_names
-from ..data.dicom.archive import account_for, other_files
+from ..data.choices import ClassNames, Names, as_name, as_names, as_request
+from ..data.classes import Classes
+from ..data.dicom.archive import account_for, choose_structures, other_files
 from ..data.dicom.choice import Remark, choose_series, sentences
 from ..data.dicom.drawings import Drawing
 from ..data.dicom.outlined import Outlined, drawings_by_patient, links_of
 from ..data.dicom.series import Series
 from ..data.dicom.survey import Archive, survey
+from ..data.folders import look_through
 from ..data.vs_seg import cohorts_of, patient_number
 from ..data.writing import save_scan
 
@@ -75,6 +78,12 @@ class Plan(NamedTuple):
     remarks: list[Remark]
     faults: list[str]  # of files that are nobody's
 
+    def labelled(self) -> list[Job]:
+        return [job for jobs in self.jobs.values() for job in jobs if job.label.links]
+
+    def labels(self) -> list[tuple[str, Outlined]]:
+        return [(job.case, job.label) for job in self.labelled()]
+
 
 def _plan(archive: Archive, sequence: str | None) -> Plan:
     drawings = drawings_by_patient(archive)
@@ -96,6 +105,29 @@ def _numbered(plan: Plan, values: Mapping[str, int]) -> Plan:
         patient: [job._replace(label=job.label.numbered(values)) for job in own] for patient, own in plan.jobs.items()
     }
     return plan._replace(jobs=jobs)
+
+# %% ../../nbs/verbs/06_convert.ipynb #f47dc2b9
+def _declaration(classes: Classes) -> bytes:
+    labels = {"background": 0, **{structure.name: structure.values[0] for structure in classes}}
+    return json.dumps({"labels": labels}, indent=2, ensure_ascii=False).encode() + b"\n"
+
+# %% ../../nbs/verbs/06_convert.ipynb #58b0a503
+def _declare(declaration: bytes | None, plan: Plan, output: Output) -> None:
+    planned = {job.label_file for jobs in plan.jobs.values() for job in jobs}
+    for cohort in sorted({job.cohort for job in plan.labelled()}):
+        name, folder = Path(cohort, "dataset.json").as_posix(), output.folder / cohort
+        path = output.folder / name
+        if (path.read_bytes() if path.is_file() else None) == declaration:
+            continue
+        old = [file.relative_to(output.folder).as_posix() for file in files_under(folder / "labels") if file.exists()]
+        if not planned.issuperset(old):
+            raise RSAError(f"{folder} holds other patients' labels, of other classes; choose another folder")
+        if old and not output.overwrite:
+            raise RSAError(f"{folder} holds labels of other classes; choose another folder, or --overwrite")
+        output.require_replaceable([name, *old])
+        output.remove([name, *old])
+        if declaration:
+            output.write(name, declaration)
 
 # %% ../../nbs/verbs/06_convert.ipynb #cf8df5e0
 def _write(jobs: Sequence[Job], output: Output) -> None:
@@ -135,8 +167,7 @@ def _carry_out(plan: Plan, output: Output) -> list[Job]:
 
 # %% ../../nbs/verbs/06_convert.ipynb #ec89679d
 def _conclude(plan: Plan, done: Sequence[Job], archive: Archive) -> None:
-    labels = [(job.case, job.label) for jobs in plan.jobs.values() for job in jobs if job.label.links]
-    for sentence in sentences(plan.remarks + account_for(archive.drawings, labels)):
+    for sentence in sentences(plan.remarks + account_for(archive.drawings, plan.labels())):
         say(sentence)
     if done:
         say(f"Scans converted: {len(done)}, of which {sum(bool(job.label.links) for job in done)} with a label.")
@@ -149,7 +180,7 @@ def _conclude(plan: Plan, done: Sequence[Job], archive: Archive) -> None:
         others = f", and {len(plan.faults)} files that could not be read" if plan.faults else ""
         raise RSAError(f"skipped {len(plan.skipped)} of {len(archive.patients)} patients{others}, as listed above")
 
-# %% ../../nbs/verbs/06_convert.ipynb #e05293d4
+# %% ../../nbs/verbs/06_convert.ipynb #ab5c5a58
 def _survey(home: Path) -> Archive:
     if not home.exists():
         raise RSAError(f"{home} does not exist")
@@ -157,11 +188,21 @@ def _survey(home: Path) -> Archive:
     if not archive.patients:
         advice = "; unzip it first" if home.suffix == ".zip" else ""
         raise RSAError(archive.faults[0] if archive.faults else f"found no DICOM images in {home}{advice}")
+    contents = look_through(home)
+    for sentence in contents.sentence("Passed over, as they are not DICOM", contents.volumes + contents.others):
+        say(sentence)
+    archive.faults += contents.faults
     return archive
 
-
+# %% ../../nbs/verbs/06_convert.ipynb #e05293d4
 def convert(
-    dicom: Location, out: Location, *, roi: Names = (), sequence: str | int | None = None, overwrite: bool = False
+    dicom: Location,
+    out: Location,
+    *,
+    roi: Names = (),
+    classes: ClassNames = None,
+    sequence: str | int | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Write DICOM series as `images/<case>.nii.gz`, and their outlines as `labels/<case>.nii.gz`.
 
@@ -176,15 +217,23 @@ def convert(
         The cohort's folder, which is returned.
     roi
         The name of the tumour's outline, or several names to take together.
+    classes
+        In place of `roi`, the outlines to keep apart: `"all"`, or such as `["tumour=TV+AN", "cochlea=Cochlea"]`.
     sequence
         Where a patient has several series: a series number, or a part of its description.
     overwrite
         Whether to replace files that an earlier conversion wrote, where they differ.
     """
-    output = Output(out, "scans", [dicom], overwrite)
-    archive = _survey(Path(dicom).expanduser())
-    plan = _numbered(_plan(archive, as_name(sequence)), dict.fromkeys(as_names(roi), 1))
+    if as_names(roi) and classes:
+        raise RSAError("give --roi for one tumour, or --classes for several structures, but not both")
+    home, request = Path(dicom).expanduser(), as_request(roi, classes)
+    output = Output(out, "scans", [home], overwrite)
+    archive = _survey(home)
+    plan = _plan(archive, as_name(sequence))
+    chosen, values = choose_structures(request, plan.labels(), home)
+    plan = _numbered(plan, values)
     with claimed(output.folder):
+        _declare(_declaration(chosen) if request.option == "classes" else None, plan, output)
         done = _carry_out(plan, output)
     _conclude(plan, done, archive)
     return output.folder

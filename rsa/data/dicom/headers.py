@@ -7,6 +7,7 @@ __all__ = ['discreetly', 'damaged', 'dataset_of', 'text', 'is_dicom', 'kinds_of'
 
 # %% ../../../nbs/data/dicom/01_headers.ipynb #9304c77a
 import logging
+import os
 import re
 import threading
 import warnings
@@ -39,7 +40,7 @@ def discreetly(failure: str) -> Iterator[None]:
             for logger in loggers:
                 logger.setLevel(logging.CRITICAL + 1)
             yield
-        except (RSAError, PermissionError):
+        except RSAError:
             raise
         except Exception:
             raise RSAError(failure) from None
@@ -49,7 +50,8 @@ def discreetly(failure: str) -> Iterator[None]:
 
 
 def damaged(path: Path) -> str:
-    return f"cannot read {path}: it is damaged or cut short"
+    cause = "it is damaged or cut short" if os.access(path, os.R_OK) else "it is gone, or you may not read it"
+    return f"cannot read {path}: {cause}"
 
 # %% ../../../nbs/data/dicom/01_headers.ipynb #f2565401
 def dataset_of(**fields: Any) -> Dataset:

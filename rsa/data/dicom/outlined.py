@@ -151,8 +151,8 @@ class Outlined:
         return replace(self, values={name.casefold(): value for name, value in values.items()})
 
     def names(self, case: str) -> dict[str, int | None]:
-        """The structures of the best drawings, each with its number if it is a segment."""
-        return {structure.name: structure.number for structure, _ in _nearest(_structures(self, case))}
+        """Its structures, each with its number if the best drawing of it is a SEG."""
+        return {structure.name: structure.number for structure, _ in reversed(_structures(self, case))}
 
     def on(self, scan: Scan) -> Scan:
         return replace(scan, voxels=_painted(_chosen(self, scan.case), scan))

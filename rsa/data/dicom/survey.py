@@ -223,10 +223,8 @@ def survey(folder: Path) -> Archive:
                 archive.drawings += json_drawings(path)
             elif path.name.upper() != "DICOMDIR" and is_dicom(path):
                 _note(archive, path)
-        except RSAError:
+        except (RSAError, PermissionError):
             unreadable.append(path)
-        except PermissionError:
-            archive.faults.append(f"cannot read {path}: permission denied")
     for patient, files in archive.patients.items():
         archive.patients[patient] = [series for group in _grouped(files) for series in _joined(group)]
     for path in unreadable:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import rsa
 from rsa.data.cohort import open_cohort
-from rsa.data.writing import write_cohort
+from rsa.data.writing import save_scan
 
 SCRIPT = """
 import json
@@ -50,7 +50,8 @@ def runs(study, bundle, tmp_path_factory):
     one, two, mixed = (tmp_path_factory.mktemp(name) for name in ("one", "two", "mixed"))
     (mixed / "source").symlink_to(study / "source")
     first, second = open_cohort(study / "target").values()
-    write_cohort([first, rsa.Scan(second.case, second.voxels[8:], second.affine)], mixed / "target")
+    for scan in (first, rsa.Scan(second.case, second.voxels[8:], second.affine)):
+        save_scan(scan, mixed / "target")
     (script := mixed / "run.py").write_text(SCRIPT)
     result = torchrun(script, mixed, bundle.folder, two, json.dumps(TRAINING))
     assert result.returncode == 0, result.stderr

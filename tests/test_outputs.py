@@ -273,6 +273,46 @@ def test_an_input_that_is_reached_through_a_link_is_never_replaced(bundle, adapt
     assert "part of the input" in refusal("adapt", linked, scans, "--out", real, "--overwrite")
 
 
+def test_check_replaces_only_its_own_unedited_sheet(scans, tmp_path, refusal):
+    sheet = tmp_path / "sheet.png"
+    sheet.write_text("mine")
+    assert "no record of writing" in refusal("check", scans, "--out", sheet, "--overwrite")
+    assert "part of the input" in refusal("check", scans, "--out", scans / "sheet.png")
+    sheet.unlink()
+    for given in (scans / "ana.nii.gz", scans):
+        run("check", given, "--out", sheet)
+    edit(sheet)
+    assert "was changed" in refusal("check", scans, "--out", sheet)
+
+
+def test_the_other_commands_keep_out_of_inputs_bundles_and_real_studies(study, bundle, scans, dicom, tmp_path, refusal):
+    source, real = shutil.copytree(bundle, tmp_path / "bundle"), tmp_path / "real"
+    shutil.copytree(scans, real / "target/images")
+    before = contents(tmp_path)
+    for command in (["convert", dicom], ["phantom", "--patients", 1], ["reproduce", study, "--profile", "smoke"]):
+        for place in (source, source / "inner"):
+            assert "is a bundle" in refusal(*command, "--out", place, "--overwrite")
+    assert "part of the input" in refusal("convert", dicom, "--out", dicom / "cohort", "--overwrite")
+    assert "part of the input" in refusal("reproduce", real, "--out", real / "results", "--overwrite")
+    for place in (real, real / "target", real / "target/images", scans):
+        refusal("phantom", "--patients", 1, "--out", place, "--overwrite")
+    assert "no record of writing" in refusal("convert", dicom / "ana", "--out", other_ana(tmp_path), "--overwrite")
+    assert {name: content for name, content in contents(tmp_path).items() if not name.startswith("other")} == before
+
+
+def other_ana(folder):
+    return save_scan(small("ana", seed=1), folder / "other/images").parents[1]
+
+
+@pytest.mark.parametrize("path", ["", "loop", "~no-such-user/masks"])
+def test_a_path_that_leads_nowhere_is_a_malformed_command(tmp_path, monkeypatch, capsys, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["phantom", "--out", path])
+    assert "argument --out" in capsys.readouterr().err
+
+
 def test_the_current_folder_serves_wherever_nothing_is_mixed(bundle, scans, tmp_path, refusal, monkeypatch):
     monkeypatch.chdir(scans)
     run("segment", bundle.folder, "ana.nii.gz", "--out", "../one")

@@ -28,7 +28,7 @@ def _versions() -> dict[str, str]:
     return {
         "python": platform.python_version(),
         **made_with(),
-        **{each: version(each) for each in ("matplotlib", "papermill")},
+        **{library: version(library) for library in ("matplotlib", "papermill")},
     }
 
 
@@ -64,7 +64,7 @@ def _left_by_first_release(folder: Path) -> list[str]:
     record = folder / "run.json"
     if not record.is_file() or b'"slices"' not in record.read_bytes() or b'"rsa"' not in record.read_bytes():
         return []
-    paths = [*folder.glob("*"), *folder.glob("notebooks/*.ipynb")]
+    paths = [path for path in folder.glob("*") if path.suffix != ".ipynb"] + list(folder.glob("notebooks/*.ipynb"))
     return [path.relative_to(folder).as_posix() for path in paths if _RESULT.fullmatch(path.name)]
 
 

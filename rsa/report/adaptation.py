@@ -8,16 +8,18 @@ __all__ = ['report_folder', 'open_report', 'is_whole', 'write_report']
 # %% ../../nbs/report/05_adaptation.ipynb #88ac368c
 import io
 from collections.abc import Iterable
+from itertools import cycle
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from ..contract import Review
 from ..core.files import Location
 from ..core.messages import say, shortened
 from ..core.outputs import Output
-from ..plots import draw_slice
-from .tables import Column, Table, markdown_text, over_seeds
+from ..plots import CLASS_COLOURS, draw_slice
+from .tables import Column, Row, Table, markdown_text, over_seeds
 
 # %% ../../nbs/report/05_adaptation.ipynb #3891585e
 _FILES = ("agreement.csv", "gallery.png", "report.md")
@@ -48,6 +50,7 @@ def is_whole(report: Output) -> bool:
 # %% ../../nbs/report/05_adaptation.ipynb #b2ea2b71
 _COLUMNS = [
     Column("case", "Case"),
+    Column("class", "Class"),
     Column("agreement", "Agreement", 2),
     Column("generations", "Generations", 2),
     Column("voters", "Voters", 2),
@@ -66,6 +69,13 @@ _NOTES = [
 ]
 
 # %% ../../nbs/report/05_adaptation.ipynb #07a43fc6
+def _add_key(figure: Figure, names: list[str]) -> None:
+    lines = [Line2D([], [], color=colour) for _, colour in zip(names, cycle(CLASS_COLOURS))]
+    key = figure.legend(lines, names, loc="outside lower center", ncols=4, facecolor="lightgrey")
+    for text in key.get_texts():
+        text.set_parse_math(False)
+
+
 def _gallery(review: Review) -> bytes:
     rows, columns = len(review.pictures), len(review.captions)
     height, width = next(iter(review.pictures.values()))[0][0].shape[-2:]
@@ -78,16 +88,20 @@ def _gallery(review: Review) -> bytes:
         panels[0].set_xlabel(name, fontsize=8, parse_math=False)
     for panel, caption in zip(figure.axes, review.captions, strict=False):
         panel.set_title(caption, fontsize=9)
-    figure.savefig(content := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    if len(review.by_class) > 1:
+        _add_key(figure, list(review.by_class))
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=100, metadata={"Software": None})
     return content.getvalue()
 
 # %% ../../nbs/report/05_adaptation.ipynb #6d6bed06
 def _table(review: Review, name: str) -> Table:
-    rows = [
-        {"case": case, "learnt_from": "yes" if figures["admitted"] else "no"}
-        | {key: over_seeds([value]) for key, value in figures.items()}
-        for case, figures in review.figures.items()
-    ]
+    rows: list[Row] = []
+    for case in review.figures:
+        for class_name, by_case in review.by_class.items():
+            figures = {key: over_seeds([value]) for key, value in by_case[case].items()}
+            row = figures | {"case": case, "learnt_from": "yes" if by_case[case]["admitted"] else "no"}
+            rows.append(row | {"class": class_name} if len(review.by_class) > 1 else row)
     return Table("agreement", "Each scan, the most doubtful first", name, _NOTES, _COLUMNS, rows)
 
 

@@ -7,7 +7,7 @@ __all__ = ['model_id', 'Failures', 'Handover']
 
 # %% ../../nbs/report/04_export.ipynb #4d7b35f6
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from pydantic import ValidationError
@@ -59,7 +59,7 @@ def _notes(bundle: Bundle, summaries: Mapping[str, Summary]) -> list[str]:
 class Failures:
     """What could not be done, as one sentence for each scan or file."""
 
-    def __init__(self, faults: list[str]) -> None:
+    def __init__(self, faults: Sequence[str]) -> None:
         self.faults = faults  # of the folder, and of no one scan
         self.by_case: dict[str, str] = {}
 
@@ -111,7 +111,7 @@ class Handover:
         self.spacing, self.dicom_seg = spacing, dicom_seg
         self.settings, self.grid = settings_of(bundle), load_grid(bundle)
         self.classes = self.settings.classes
-        self.failures = Failures([])
+        self.failures = Failures(cohort.faults)
         self._pictures: dict[str, Views] = {}
         self._earlier_page = (output.folder / PAGE).read_text("utf-8") if output.unchanged(PAGE) else ""
 
@@ -156,7 +156,7 @@ class Handover:
             return
         with self.output.drafting(note=series.uid) as scratch:
             (scratch / name).parent.mkdir()
-            write_seg(mask, series, scratch / name)
+            write_seg(mask, series, scratch / name, self.classes)
 
     def finish(self) -> Cohort:
         """Write the table and the page, and return the masks. If anything failed, raise an `RSAError` after that."""
@@ -170,4 +170,5 @@ class Handover:
             doubted = sum(summary.is_doubted() for summary in summaries.values())
             say(f"Masks with a reason for doubt: {doubted} of {len(summaries)}; see {PAGE}.")
         self.failures.require_none(f". All else is in {folder}" if summaries else "")
-        return Cohort({case: VolumeFile([folder / files_of(case).mask]) for case in self.cohort}, PLAIN.name)
+        masks = {case: VolumeFile([folder / files_of(case).mask]) for case in self.cohort}
+        return Cohort(masks, PLAIN.name, self.classes, slicing=self.cohort.slicing)

@@ -7,10 +7,8 @@ __all__ = ['Line', 'Summary', 'summarise', 'measurements_csv']
 
 # %% ../../nbs/report/07_summary.ipynb #3b6971cf
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 from pydantic import BaseModel
 
 from ..contract import Prediction
@@ -19,7 +17,7 @@ from ..data.classes import Classes
 from ..data.grid import Grid, shows_more, size_is_guessed
 from ..data.scans import Scan
 from .doubts import assess
-from .measurements import measure
+from .measurements import measure_classes
 from .tables import csv_text
 
 # %% ../../nbs/report/07_summary.ipynb #fbbec316
@@ -50,12 +48,10 @@ def summarise(
 ) -> Summary:
     """Measure a scan's mask, and find the reasons to doubt it."""
     guessed, lines = size_is_guessed(scan, grid, spacing), []
-    for index, structure in enumerate(settings.classes):
-        marked = replace(mask, voxels=(mask.voxels == structure.values[0]).astype(np.uint8))
-        measures = measure(scan, marked, spacing)
+    for index, measures in enumerate(measure_classes(scan, mask, settings.classes, spacing)):
         finding = assess(prediction, index, measures, guessed, settings)
         figures = (measures.volume_cm3, measures.diameter_mm, finding.confidence)
-        lines.append(Line(structure.name, measures.side, *figures, finding.reasons))
+        lines.append(Line(settings.classes[index].name, measures.side, *figures, finding.reasons))
     return Summary(lines=lines, shows_more=shows_more(scan, grid, spacing))
 
 # %% ../../nbs/report/07_summary.ipynb #93c6bd8f

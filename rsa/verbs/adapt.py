@@ -145,6 +145,7 @@ def adapt(
     method = method or source.manifest.method
     settings, grid = _settings_for(source, method, mode, changes), load_grid(source).in_plane(plane)
     cohort, store = open_cohort(target, sequence=sequence).sliced(grid.slicing), Store.beside(folder)
+    cohort.require_sound()
     if masks is not None:
         _check_masks(masks, mode, folder)
     chosen, models = find_method(method), load_models(source, find_method(method).parts, settings)

@@ -34,7 +34,7 @@ from ..data.grid import Grid, choose_grid
 from ..data.phantom import full_size, patient
 from ..data.slices import Labelled, slice_cohort, to_mask, to_slices
 from ..data.volumes import VolumeFile
-from ..data.writing import write_cohort
+from ..data.writing import save_scan
 from ..diffusion import train_ddpm
 from ..edges import target_edges
 from ..evidential import predict, train_segmenter
@@ -75,7 +75,7 @@ def _untrained(part: str, settings: Settings) -> Any:
 
 def set_up(settings: Settings, folder: Path, shape: tuple[int, int, int]) -> Bench:
     for part, scan in zip(("images", "labels"), patient("scan", "hrT2"), strict=True):
-        write_cohort([full_size(scan, shape)], folder / part)
+        save_scan(full_size(scan, shape), folder / part)
     grid = choose_grid([(512, 512)], [(0.41, 0.41)], settings.grid)
     data = slice_cohort(open_cohort(folder), open_cohort(folder, "labels"), grid, None, Store(folder / "work"))
     return Bench(settings, folder, grid, data, {part: _untrained(part, settings) for part in PARTS if part != "fisher"})

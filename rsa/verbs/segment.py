@@ -7,6 +7,7 @@ __all__ = ['Predictor', 'segment']
 
 # %% ../../nbs/verbs/03_segment.ipynb #e5f74592
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from ..contract import Prediction, predict_scan
 from ..core.bundle import Bundle
@@ -51,6 +52,7 @@ def _masks(predictor: Predictor, cohort: Cohort) -> Iterator[Scan]:
         scan = cohort[case]
         return scan, predictor.slice(scan)
 
+    cohort.require_sound()
     preflight(cohort, predictor.grid, predictor.spacing)
     for scan, slices in progress(in_threads(read, cohort), "segment", len(cohort)):
         yield to_mask(predictor.predict(slices).tumour, scan, predictor.settings.classes)
@@ -77,6 +79,8 @@ def _write_all(predictor: Predictor, cohort: Cohort, handover: Handover) -> None
         with failures.noted(scan.case):
             handover.deliver(scan, made_from, prediction)
 
+    with suppress(RSAError):  # we want its remarks. Any fault is met again when that scan's turn comes.
+        preflight(cohort, predictor.grid, predictor.spacing)
     list(in_threads(write, predictions()))
 
 # %% ../../nbs/verbs/03_segment.ipynb #7dd8a5c3
@@ -125,7 +129,8 @@ def segment(
         )
     predictor = Predictor(opened, spacing)
     if out is None:
-        return open_cohort(_masks(predictor, cohort))
+        masks = {mask.case: mask for mask in _masks(predictor, cohort)}
+        return Cohort(masks, classes=predictor.settings.classes, slicing=cohort.slicing)
     with claimed(output_folder(out)):
         output = open_masks(out, cohort, input_paths(opened, scans), model_id(opened), overwrite)
         handover = Handover(output, opened, cohort, spacing, dicom_seg)

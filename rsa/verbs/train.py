@@ -7,20 +7,21 @@ __all__ = ['read_source', 'train']
 
 # %% ../../nbs/verbs/01_train.ipynb #4b42d765
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..contract import Run
 from ..core.bundle import Bundle, Manifest, StoredSettings, bundle_folder, finished, write_bundle
+from ..core.checkpoint import Tensors
 from ..core.device import default_profile, device, in_turn, precision
 from ..core.distributed import leading
 from ..core.files import Location
 from ..core.fingerprint import run_id
 from ..core.messages import RSAError, say
 from ..core.store import Store
-from ..data.choices import Names
+from ..data.choices import ClassNames, Names
 from ..data.classes import class_masks
-from ..data.cohort import Cohort, Scans, labels_within, open_cohort
+from ..data.cohort import Cohort, Scans, named_like, open_cohort, open_labelled
 from ..data.facts import Facts, observe, summarise
 from ..data.grid import Grid, GridSettings, pixel_size, source_grid
 from ..data.scans import Scan, reoriented
@@ -30,19 +31,23 @@ from ..methods import DEFAULT_METHOD, PARTS, assemble, describe, find_method
 from ..profiles import load_settings, refuse_experiment_settings, settings_to_store, with_source
 from ..report.adaptation import open_report
 
-# %% ../../nbs/verbs/01_train.ipynb #70787cb7
-def _labels_for(source: Scans, labels: Scans | None, sequence: str | int | None, label: Names) -> Cohort:
+# %% ../../nbs/verbs/01_train.ipynb #db3f5f58
+def _open_source(
+    source: Scans, labels: Scans | None, sequence: str | int | None, label: Names, classes: ClassNames
+) -> tuple[Cohort, Cohort]:
     if labels is not None:
-        return open_cohort(labels, "labels", sequence, label)
+        images = open_cohort(source, sequence=sequence)
+        return images, named_like(open_cohort(labels, "labels", sequence, label, classes), images)
     if not isinstance(source, str | os.PathLike):
         raise RSAError("scans in memory need their labels too: train(scans, labels=...)")
-    if not (found := labels_within(source, sequence, label)):
+    images, found = open_labelled(source, sequence, label, classes)
+    if not found:
         raise RSAError(
             f"found no labels in {Path(source)}; a source cohort has images/<case>.nii.gz and labels/<case>.nii.gz"
         )
-    return found
+    return images, found
 
-
+# %% ../../nbs/verbs/01_train.ipynb #70787cb7
 def read_source(
     images: Cohort,
     labels: Cohort,
@@ -59,11 +64,27 @@ def read_source(
         observations[scan.case] = observe(scan, masks, pixel_size(scan, spacing, grid))
 
     source = slice_cohort(images.sliced(grid.slicing), labels, grid, spacing, store, look_at)
-    if not any(example.label.any() for example in source.examples):
-        raise RSAError(
-            f"no source label marks a tumour that shows at {grid.pixel_mm:.2g} mm, so there is nothing to learn"
-        )
+    for channel, (name, _) in enumerate(labels.classes):
+        if not any(example.label[channel].any() for example in source.examples):
+            raise RSAError(
+                f"no source label marks a {name} that shows at {grid.pixel_mm:.2g} mm, so there is nothing to learn"
+            )
     return grid, source, summarise([observations[case] for case in sorted(observations)], labels.classes)
+
+# %% ../../nbs/verbs/01_train.ipynb #e0f05d58
+def _manifest(name: str, method: str, profile: str, run: Run, grid: Grid, trained: Mapping[str, Tensors]) -> Manifest:
+    settings = run.settings
+    return Manifest(
+        run=name,
+        method=method,
+        profile=profile,
+        seed=run.seed,
+        networks={part: describe(assemble(part, settings, state)) for part, state in trained.items()},
+        classes=[structure._asdict() for structure in settings.classes],
+        facts=[class_facts.model_dump(mode="json") for class_facts in settings.facts],
+        grid=grid.model_dump(),
+        settings=StoredSettings.model_validate(settings_to_store(settings, list(trained), method)),
+    )
 
 # %% ../../nbs/verbs/01_train.ipynb #d5120a32
 @in_turn()
@@ -77,6 +98,7 @@ def train(
     seed: int = 0,
     sequence: str | int | None = None,
     label: Names = (),
+    classes: ClassNames = None,
     spacing: float | None = None,
     plane: str | None = None,
     overwrite: bool = False,
@@ -100,6 +122,8 @@ def train(
         Which sequence, series or channel to take, where there are several.
     label
         Which values or names in the labels are tumour, where there are several.
+    classes
+        To segment several structures: `"all"` for each label value, or such as `["tumour=1+2", "cochlea=3"]`.
     spacing
         A pixel size in mm to use in place of the headers'.
     plane
@@ -115,8 +139,8 @@ def train(
     profile = profile or default_profile()
     settings, inputs = load_settings(profile, **changes), input_paths(source, labels)
     folder = bundle_folder(out, inputs)
-    store, images = Store.beside(folder), open_cohort(source, sequence=sequence)
-    marks = _labels_for(source, labels, sequence, label)
+    store = Store.beside(folder)
+    images, marks = _open_source(source, labels, sequence, label, classes)
     with store.claim(folder):
         grid, labelled, facts = read_source(images, marks, settings.grid, spacing, store, plane)
         settings = with_source(settings, marks.classes, facts)
@@ -129,18 +153,9 @@ def train(
             f"Training on {len(labelled.slices)} slices of {len(images)} scans, at {grid.pixel_mm:.2f} mm "
             f"({profile} profile, {device().type}, {precision()}): {', then '.join(parts)}."
         )
-        trained = {part: PARTS[part].train(labelled, Run(settings, seed, grid.window, store)) for part in parts}
-        manifest = Manifest(
-            run=name,
-            method=methods[0],
-            profile=profile,
-            seed=seed,
-            networks={part: describe(assemble(part, settings, state)) for part, state in trained.items()},
-            classes=[structure._asdict() for structure in settings.classes],
-            facts=[class_facts.model_dump(mode="json") for class_facts in facts],
-            grid=grid.model_dump(),
-            settings=StoredSettings.model_validate(settings_to_store(settings, parts, methods[0])),
-        )
+        run = Run(settings, seed, grid.window, store)
+        trained = {part: PARTS[part].train(labelled, run) for part in parts}
+        manifest = _manifest(name, methods[0], profile, run, grid, trained)
         with leading() as leader:
             if leader:
                 write_bundle(folder, manifest, trained, overwrite, old_report.make_room if old_report else None)

@@ -111,7 +111,10 @@ def edit_manifest(folder, change):
         (lambda b: (b / "manifest.json").write_text("{"), "manifest.json is damaged"),
         (lambda b: edit_manifest(b, lambda m: m.update(format=99)), "newer release"),
         (lambda b: edit_manifest(b, lambda m: m["grid"].update(pixel_mm=0)), "manifest.json is damaged"),
-        (lambda b: edit_manifest(b, lambda m: m["networks"]["segmenter"]["architecture"].update(widths=[4])), "segmenter.safetensors"),
+        (
+            lambda b: edit_manifest(b, lambda m: m["networks"]["segmenter"]["architecture"].update(widths=[4])),
+            "segmenter.safetensors",
+        ),
         (lambda b: (b / "translator.safetensors").unlink(), "translator.safetensors is missing"),
         (lambda b: shutil.copy(b / "segmenter.safetensors", b / "translator.safetensors"), "from another bundle"),
     ],

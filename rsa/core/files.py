@@ -26,7 +26,8 @@ from .messages import RSAError, launched_as
 # %% ../../nbs/core/10_files.ipynb #22b00a63
 def files_under(path: Path, onerror: Callable[[OSError], None] | None = None) -> list[Path]:
     """The visible files in a folder at any depth, sorted. Given a file, just that. `onerror` is `os.walk`'s."""
-    files, seen = [] if path.is_dir() else [path], set()
+    files = [path] if os.path.lexists(path) and not path.is_dir() else []
+    seen = set()
     for home, folders, names in os.walk(path, onerror=onerror, followlinks=True):
         seen.add(Path(home).resolve())
         wanted = (name for name in folders if not name.startswith(".") and name not in ("__MACOSX", "rsa-work"))

@@ -8,6 +8,7 @@ __all__ = ['SCANS', 'SOURCE_SLICES', 'TARGET_SLICES', 'PAPER_SLICES', 'PLAIN_STE
 
 # %% ../../nbs/verbs/09_benchmark.ipynb #9abd6ea4
 import math
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,11 +21,11 @@ import torch
 from torch import Tensor
 
 from ..approximation import generate, ready_for, select
-from ..contract import Models
+from ..contract import Models, predict_scan
 from ..controlnet import train_controlnet
 from ..core.bundle import made_with
 from ..core.cuda_graph import repays_compiling
-from ..core.device import default_profile, device, place, seeded, weights
+from ..core.device import default_profile, device, in_turn, place, seeded, weights
 from ..core.messages import progress
 from ..core.settings import Settings
 from ..core.store import Store
@@ -39,10 +40,10 @@ from ..diffusion import train_ddpm
 from ..edges import target_edges
 from ..evidential import predict, train_segmenter
 from ..finetune import finetune_centralized
-from ..methods import PARTS, assemble
+from ..methods import METHODS, PARTS, assemble
 from ..paper.record import hardware
 from ..plus.generalist import predict_mirrored, train_generalist
-from ..plus.method import outline_votes, plus_rule
+from ..plus.method import outline_votes
 from ..plus.painter import paint, train_painter
 from ..plus.student import train_student
 from ..plus.votes import Votes
@@ -78,17 +79,18 @@ def set_up(settings: Settings, folder: Path, shape: tuple[int, int, int]) -> Ben
         save_scan(full_size(scan, shape), folder / part)
     grid = choose_grid([(512, 512)], [(0.41, 0.41)], settings.grid)
     data = slice_cohort(open_cohort(folder), open_cohort(folder, "labels"), grid, None, Store(folder / "work"))
+    shutil.copytree(folder / "labels", folder / "masks")  # to score against the labels
     return Bench(settings, folder, grid, data, {part: _untrained(part, settings) for part in PARTS if part != "fisher"})
 
 # %% ../../nbs/verbs/09_benchmark.ipynb #f8b57680
 class Stage(NamedTuple):
-    """`work(count)` does that many steps, slices or scans. `each` is the units in one of them."""
+    """`work(count)` does that many steps, slices or scans. `units` is how many there are in one of them."""
 
     name: str
     unit: str
     work: Callable[[int], object]
     counts: tuple[int, int]
-    each: int = 1
+    units: int = 1
     compiles: bool = False
     plain_work: Callable[[int], object] | None = None  # if the baseline is other work, and not only plainer
 
@@ -96,10 +98,10 @@ class Stage(NamedTuple):
 def _trainings(bench: Bench) -> Iterator[Stage]:
     settings, models, (slices, examples), window = bench.settings, bench.models, bench.data, bench.grid.window
     source = (examples, window, settings.source_augment)
-    labels = [each.label for each in examples]
+    labels = [example.label for example in examples]
     ddpm = weights(models["translator"].locked)
     plus = (slices, labels, window, settings.slab, settings.plus_augment)
-    pairs = [(each, each) for each in examples]
+    pairs = [(example, example) for example in examples]
     trainings: dict[str, tuple[str, Callable[..., object]]] = {
         "segmenter": ("segmenter", partial(train_segmenter, *source, settings.loss)),
         "ddpm": ("translator", partial(train_ddpm, *source, settings.denoiser)),
@@ -115,8 +117,9 @@ def _trainings(bench: Bench) -> Iterator[Stage]:
         ),
         "student": ("generalist", partial(train_student, models["generalist"], *plus, settings.loss)),
     }
+    counts = (1, 13) if device().type == "cpu" else (6, 46)
     for name, (part, function) in trainings.items():
-        own, counts = getattr(settings, name), (1, 13) if device().type == "cpu" else (6, 46)
+        own = getattr(settings, name)
         compiles = repays_compiling(models[part], own.total_steps(PAPER_SLICES) * own.batch_size * math.prod(window))
         yield Stage(f"train {name}", "image", partial(_for_steps, function, own), counts, own.batch_size, compiles)
 
@@ -131,8 +134,8 @@ def _translations(bench: Bench) -> Iterator[Stage]:
     faster = ready_for(translator, settings, PAPER_SLICES * slices[0].image.numel())
 
     def redraw(model: Any, steps: int, count: int) -> Tensor:
-        how = sampler.model_copy(update={"steps": steps})
-        return generate(model, slices[:count], settings.target_edges, how, 0)["images"]
+        changed = sampler.model_copy(update={"steps": steps})
+        return generate(model, slices[:count], settings.target_edges, changed, 0)["images"]
 
     def repaint(count: int) -> Tensor:
         return paint(models["painter"], slices[:count], settings.vote.edge_shares, settings.vote.steps, 0)
@@ -148,18 +151,19 @@ def _translations(bench: Bench) -> Iterator[Stage]:
 # %% ../../nbs/verbs/09_benchmark.ipynb #87620d53
 def _others(bench: Bench) -> list[Stage]:
     settings, models, slices, grid = bench.settings, bench.models, bench.data.slices, bench.grid
-    truth = torch.stack([each.label for each in bench.data.examples]).half()
-    grey = torch.stack([255 * each.image for each in slices]).byte()[:, :, None]
+    truth = torch.stack([example.label for example in bench.data.examples]).half()
+    images = [section.image for section in slices]
+    grey = (255 * torch.stack(images)).byte()[:, :, None]
     grey = grey.expand(-1, settings.target_edges.n, settings.sampler.samples, -1, -1)
 
     def edges(count: int) -> object:
-        return [target_edges(each.image, settings.target_edges) for each in slices[:count]]
+        return [target_edges(image, settings.target_edges) for image in images[:count]]
 
     def choose(count: int) -> object:
         return select(models["segmenter"], grey[:count], settings.select)
 
     def score(count: int) -> object:
-        return evaluate(bench.copies("labels", count), bench.copies("labels", count))
+        return evaluate(bench.copies("masks", count), bench.copies("labels", count))
 
     def read(count: int) -> None:
         with tempfile.TemporaryDirectory(dir=bench.folder) as empty:
@@ -168,13 +172,14 @@ def _others(bench: Bench) -> list[Stage]:
     def vote(count: int) -> None:
         """All but the painting. The truth stands in for the votes, which random weights do not give."""
         for _ in settings.vote.edge_shares:
-            predict(models["segmenter"], [each.image for each in slices])
+            predict(models["segmenter"], images)
         predict_mirrored(models["generalist"], slices)
         outline_votes(Votes(truth, truth, [1]), slices, settings.vote, settings.outline, settings.facts)
 
     def segment(count: int) -> None:
         scan = bench.copies("images", 1)["copy-0"]
-        to_mask(plus_rule(models, to_slices(scan, grid), settings).tumour, scan)
+        prediction = predict_scan(METHODS["rsa-plus"], models, to_slices(scan, grid), settings, grid)
+        to_mask(prediction.tumour, scan)
 
     return [
         Stage("read", "slice", read, (0, 4), len(slices)),
@@ -207,7 +212,7 @@ def differences(models: Models, slices: Any, settings: Settings) -> dict[str, fl
         return {
             "RSA's generations": drawn["images"] / 255,
             "RSA+'s generations": paint(models["painter"], slices, settings.vote.edge_shares, settings.vote.steps, 0),
-            "probabilities": torch.stack(predict(models["segmenter"], [each.image for each in slices])[0]),
+            "probabilities": torch.stack(predict(models["segmenter"], [section.image for section in slices])[0]),
         }
 
     ours = outputs()
@@ -298,13 +303,16 @@ class Benchmark:
 def _time(stage: Stage, bench: Bench, baselines: dict[object, Timed]) -> Row:
     with variables(RSA_COMPILE="yes" if stage.compiles else "no"):
         ours = rate(stage.work, *stage.counts)
-    if (work := stage.plain_work or stage.work) not in baselines:
+    work = stage.plain_work or stage.work
+    if work not in baselines:
         with plainly(bench.models):
-            baselines[work] = rate(work, *((0, 2) if stage.plain_work else stage.counts))
-    by_unit = (each._replace(seconds=each.seconds / stage.each) for each in (ours, baselines[work]))
+            short, long = (0, 2) if stage.plain_work else stage.counts
+            baselines[work] = rate(work, short, long)
+    by_unit = (timed._replace(seconds=timed.seconds / stage.units) for timed in (ours, baselines[work]))
     return Row(stage.name, stage.unit, *by_unit)
 
 
+@in_turn()
 def benchmark(
     profile: str | None = None, *, shape: tuple[int, int, int] = (448, 448, 80), **changes: object
 ) -> Benchmark:
@@ -319,7 +327,8 @@ def benchmark(
     **changes
         Any settings, such as `controlnet_passes=2`.
     """
-    settings = load_settings(profile := profile or default_profile(), **changes)
+    profile = profile or default_profile()
+    settings = load_settings(profile, **changes)
     baselines = dict[object, Timed]()
     with tempfile.TemporaryDirectory() as folder:
         bench = set_up(settings, Path(folder), shape)

@@ -38,7 +38,10 @@ from .unet import UNet
 def encode(unet: Any, x: Tensor, t: Tensor, hint: Tensor | None = None) -> tuple[list[Tensor], Tensor]:
     """The encoder's features and the timestep's embedding. A hint is added after the first convolution."""
     time = unet.time_embedding(unet.time_proj(t))
-    features = [x := unet.conv_in(x) if hint is None else unet.conv_in(x) + hint]
+    x = unet.conv_in(x)
+    if hint is not None:
+        x = x + hint
+    features = [x]
     for block in unet.down_blocks:
         x, skips = block(x, time)
         features += skips
@@ -50,7 +53,8 @@ def decode(unet: Any, features: list[Tensor], time: Tensor) -> Tensor:
     *skips, x = features
     for block in unet.up_blocks:
         count = len(block.resnets)
-        x, skips = block(x, tuple(skips[-count:]), time), skips[:-count]
+        x = block(x, tuple(skips[-count:]), time)
+        del skips[-count:]
     return unet.conv_out(unet.conv_act(unet.conv_norm_out(x)))
 
 # %% ../nbs/04_controlnet.ipynb #98f4689c
@@ -87,7 +91,8 @@ class Translator(nn.Module):
 
     def forward(self, noisy: Tensor, t: Tensor, hint: Tensor) -> Tensor:
         x = fold(noisy, self.network)
-        (features, time), (controls, _) = encode(self.locked, x, t), encode(self.copy, x, t, hint)
+        features, time = encode(self.locked, x, t)
+        controls, _ = encode(self.copy, x, t, hint)
         steered = [own + link(control) for own, link, control in zip(features, self.links, controls, strict=True)]
         return unfold(decode(self.locked, steered, time), self.network, noisy)
 
@@ -121,11 +126,13 @@ def train_controlnet(
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, ...]:
         images, labels = sampler(settings.batch_size, random)
-        edges = torch.stack([source_edges(*pair, edge_settings, random) for pair in zip(images, labels, strict=True)])
-        return edges, images, *draw_noise(images, network.timesteps, settings, random)
+        edges = [source_edges(image, label, edge_settings, random) for image, label in zip(images, labels, strict=True)]
+        timesteps, noise = draw_noise(images, network.timesteps, settings, random)
+        return torch.stack(edges), images, timesteps, noise
 
-    def loss(edges: Tensor, *tensors: Tensor) -> Tensor:
-        return diffusion_loss(partial(model, hint=model.hint(edges)), process, *tensors)
+    def loss(edges: Tensor, images: Tensor, timesteps: Tensor, noise: Tensor) -> Tensor:
+        denoise = partial(model, hint=model.hint(edges))
+        return diffusion_loss(denoise, process, images, timesteps, noise)
 
     return fit_denoiser(model, batch, loss, len(examples), settings, seed, "controlnet")
 

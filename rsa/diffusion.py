@@ -86,7 +86,7 @@ def make_denoiser(settings: DenoiserSettings) -> "UNet2DModel":
     """An untrained diffusion U-Net."""
     from diffusers.models.unets.unet_2d import UNet2DModel
 
-    kinds = ["Attn" * (level + 1 in settings.attention_levels) for level in range(len(settings.widths))]
+    kinds = ["Attn" if level in settings.attention_levels else "" for level in range(1, len(settings.widths) + 1)]
     return UNet2DModel(
         in_channels=settings.patch**2,
         out_channels=settings.patch**2,
@@ -164,10 +164,14 @@ def train_ddpm(
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, ...]:
         images, _ = sampler(settings.batch_size, random)
-        return images, *draw_noise(images, network.timesteps, settings, random)
+        timesteps, noise = draw_noise(images, network.timesteps, settings, random)
+        return images, timesteps, noise
 
-    def loss(*tensors: Tensor) -> Tensor:
-        return diffusion_loss(lambda x, t: unfold(model(fold(x, network), t).sample, network, x), process, *tensors)
+    def denoise(noisy: Tensor, timesteps: Tensor) -> Tensor:
+        return unfold(model(fold(noisy, network), timesteps).sample, network, noisy)
+
+    def loss(images: Tensor, timesteps: Tensor, noise: Tensor) -> Tensor:
+        return diffusion_loss(denoise, process, images, timesteps, noise)
 
     return fit_denoiser(model, batch, loss, len(examples), settings, seed, "ddpm")
 

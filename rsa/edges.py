@@ -24,7 +24,7 @@ class SourceEdgeSettings(Group):
     thresholds: Annotated[tuple[Count, ...], Listed, Field(min_length=1)] = setting(
         "Canny thresholds; the highest that shows the label's outline is used"
     )
-    coverage: Share = setting("The share of the outline that must have an edge nearby", 0.7)
+    coverage: Share = setting("The share of each class's outline that must have an edge nearby", 0.7)
     tolerance: Annotated[int, Field(ge=0, le=64)] = setting("How near that edge must be, in pixels", 2)
     blur: Amount = setting("The sigma in pixels of a 5 x 5 Gaussian blur before Canny; 0 for none", 0)
 
@@ -56,13 +56,14 @@ def coverage(edges: NDArray[np.bool_], mask: NDArray[np.bool_], tolerance: int) 
 
 
 def source_edges(image: Tensor, label: Tensor, settings: SourceEdgeSettings, random: torch.Generator) -> Tensor:
-    """The (1, rows, columns) training edges of a labelled slice. A healthy slice gets a random threshold."""
-    mask, thresholds = label[0].numpy() > 0, sorted(settings.thresholds, reverse=True)
-    if not mask.any():
+    """The (1, rows, columns) training edges for a (class, rows, columns) label. An empty one gets a random threshold."""
+    masks = [mask for mask in label.numpy() > 0 if mask.any()]
+    thresholds = sorted(settings.thresholds, reverse=True)
+    if not masks:
         thresholds = [thresholds[int(torch.randint(len(thresholds), (), generator=random))]]
     for threshold in thresholds:
         edges = canny(image, threshold, threshold, settings.blur)
-        if coverage(edges, mask, settings.tolerance) >= settings.coverage:
+        if all(coverage(edges, mask, settings.tolerance) >= settings.coverage for mask in masks):
             break
     return torch.from_numpy(edges)[None].float()
 

@@ -14,18 +14,19 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .approximation import Approximation, approximate
-from .contract import Adapted, Models, Run, arrivals, keeping, pack, unpack
+from .contract import Adapted, Models, Run, pack, unpack
 from .core.checkpoint import Tensors
 from .core.loop import fit
 from .core.messages import RSAError, say
 from .core.optimisers import StepSettings, TrainingSettings
 from .core.settings import Batch, setting
 from .data.augment import AugmentSettings, augment
+from .data.batches import OnlinePredictions, arrivals
 from .data.slices import Example, Slice
-from .evidential import EvidentialUNet, LossSettings, evidential_loss, fit_segmenter, predict
+from .evidential import LossSettings, evidential_loss, fit_segmenter, norm_layers, predict
 
 # %% ../nbs/07_finetune.ipynb #5d8b3127
 Pair = tuple[Example, Example]
@@ -37,7 +38,7 @@ def pairs_of(target: Sequence[Slice], accepted: Mapping[int, Approximation]) -> 
 
 # %% ../nbs/07_finetune.ipynb #be089f05
 def finetune_centralized(
-    source: EvidentialUNet,
+    source: nn.Module,
     pairs: Sequence[Pair],
     window: tuple[int, int],
     distortion: AugmentSettings,
@@ -64,23 +65,23 @@ class BatchModeSettings(StepSettings):
     )
 
 # %% ../nbs/07_finetune.ipynb #be4a749c
-def with_bn_momentum(source: EvidentialUNet) -> EvidentialUNet:
+def with_bn_momentum(source: nn.Module) -> nn.Module:
     """A copy whose batch norm remembers only the last images that it saw."""
     model = deepcopy(source)
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1
+    for norm in norm_layers(model).values():
+        norm.momentum = 1
     return model
 
 
-def split_bn_loss(model: EvidentialUNet, settings: LossSettings, images: Tensor, y: Tensor) -> Tensor:
+def split_bn_loss(model: nn.Module, settings: LossSettings, images: Tensor, y: Tensor) -> Tensor:
     """The loss of a batch in which target and source-like images alternate. The target's go through last."""
-    source_like, real = (evidential_loss(model, settings, images[first::2], y[first::2]) for first in (1, 0))
+    source_like = evidential_loss(model, settings, images[1::2], y[1::2])
+    real = evidential_loss(model, settings, images[::2], y[::2])
     return (source_like + real) / 2
 
 # %% ../nbs/07_finetune.ipynb #b9cf11c2
 def finetune_by_batch(
-    source: EvidentialUNet,
+    source: nn.Module,
     target: Sequence[Slice],
     pairs: Mapping[int, Pair],
     window: tuple[int, int],
@@ -91,22 +92,24 @@ def finetune_by_batch(
 ) -> Tensors:
     """A copy of `source` trained in one pass over the target, and its probabilities for each slice on the way."""
     model = with_bn_momentum(source)
-    online = dict[int, Tensor]()
+    online = OnlinePredictions()
     batches = arrivals(len(target), settings.batch_size, seed)
 
     def batch(step: int, random: torch.Generator) -> tuple[Tensor, Tensor] | None:
-        if not (examples := [example for index in batches[step] for example in pairs.get(index, ())]):
+        examples = [example for index in batches[step] for example in pairs.get(index, ())]
+        if not examples:
             return None
         views = math.ceil(settings.min_images / len(examples))
         return augment(examples * views, window, distortion, random)
 
     def after(step: int) -> None:
-        probabilities, _ = predict(model, [target[index].image for index in batches[step]])
-        online.update(zip(batches[step], (each.half() for each in probabilities), strict=True))
+        gammas, _ = predict(model, [target[index].image for index in batches[step]])
+        for index, gamma in zip(batches[step], gammas, strict=True):
+            online[index] = gamma.half()
 
-    how, steps = partial(split_bn_loss, model, loss), len(batches)
-    fit(model, batch, how, settings, steps=steps, seed=seed, label="batch_mode", after=after, extra=keeping(online))
-    return pack(model, [online[index] for index in range(len(target))])
+    objective = partial(split_bn_loss, model, loss)
+    fit(model, batch, objective, settings, steps=len(batches), seed=seed, label="batch_mode", after=after, state=online)
+    return pack(model, online.in_order())
 
 # %% ../nbs/07_finetune.ipynb #00364ef0
 class NothingAccepted(RSAError):
@@ -117,7 +120,7 @@ class NothingAccepted(RSAError):
             enough = min(1, math.ceil(100 * float(r[r < 1].median()) + 1e-3) / 100)
             advice = f"the lowest R was {r.min():.2f}. Allow more with --set select_t_r={enough:g}"
         else:
-            advice = "no edge map gave a tumour in the same place each time. Train for longer (controlnet_steps), "
+            advice = "no edge map gave a mask in the same place each time. Train for longer (controlnet_steps), "
             advice += "check that the scans show what the source did"
         super().__init__(
             f"none of the {len(r)} target slices passed the consistency test (R <= {t_r:g}), so no model was written: "
@@ -125,16 +128,18 @@ class NothingAccepted(RSAError):
         )
 
 # %% ../nbs/07_finetune.ipynb #2a07bf10
-def finetune(
-    source: EvidentialUNet, target: Sequence[Slice], accepted: Mapping[int, Approximation], run: Run
-) -> Adapted:
+def finetune(source: nn.Module, target: Sequence[Slice], accepted: Mapping[int, Approximation], run: Run) -> Adapted:
     """Fine-tune on the accepted slices in the run's mode, through the store."""
-    settings, pairs = run.settings, pairs_of(target, accepted)
-    how = (run.window, settings.finetune_augment, settings.loss)
+    pairs = pairs_of(target, accepted)
+    settings, window, seed = run.settings, run.window, run.seed
+    distortion, loss = settings.finetune_augment, settings.loss
     if run.mode == "batch":
-        stored = run.stage(finetune_by_batch, source, target, pairs, *how, settings.batch_mode, run.seed)
+        stored = run.stage(
+            finetune_by_batch, source, target, pairs, window, distortion, loss, settings.batch_mode, seed
+        )
     else:
-        stored = run.stage(finetune_centralized, source, list(pairs.values()), *how, settings.finetune, run.seed)
+        examples = list(pairs.values())
+        stored = run.stage(finetune_centralized, source, examples, window, distortion, loss, settings.finetune, seed)
     return unpack(stored, source)
 
 

@@ -37,20 +37,20 @@ class UNet(nn.Module):
 
     def __init__(self, inputs: int, widths: Sequence[int], norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        self.down = nn.ModuleList(_level(*pair, norm) for pair in pairwise([inputs, *widths]))
-        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, stride=2) for pair in pairwise(widths[::-1]))
-        self.up = nn.ModuleList(_level(2 * width, width, norm) for width in widths[-2::-1])
-
-    def encode(self, images: Tensor, levels: int | None = None) -> list[Tensor]:
-        """The features on the way down, at every level or at the first few."""
-        x = pad_to_multiple(images, 2 ** len(self.up)).contiguous(memory_format=layout())
-        features: list[Tensor] = []
-        for level in self.down[:levels]:
-            features.append(x := level(F.max_pool2d(x, 2) if features else x))
-        return features
+        self.down = nn.ModuleList(_level(before, after, norm) for before, after in pairwise([inputs, *widths]))
+        climb = list(pairwise(reversed(widths)))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(below, above, 2, stride=2) for below, above in climb)
+        self.up = nn.ModuleList(_level(2 * above, above, norm) for _, above in climb)
 
     def forward(self, images: Tensor) -> Tensor:
-        *skips, x = self.encode(images)
-        for enlarge, level, skip in zip(self.enlarge, self.up, skips[::-1], strict=True):
-            x = level(torch.cat([skip, enlarge(x)], dim=1))
+        x = pad_to_multiple(images, 2 ** len(self.up)).contiguous(memory_format=layout())
+        skips = []
+        *upper, bottleneck = self.down
+        for level in upper:
+            x = level(x)
+            skips.append(x)
+            x = F.max_pool2d(x, 2)
+        x = bottleneck(x)
+        for enlarge, level in zip(self.enlarge, self.up, strict=True):
+            x = level(torch.cat([skips.pop(), enlarge(x)], dim=1))
         return trim(x, images)

@@ -10,9 +10,10 @@ from scipy.spatial import distance
 from torch.nn import functional as F
 
 import rsa
-from rsa.contract import Run, arrivals
+from rsa.contract import Run
 from rsa.core.device import generator
 from rsa.core.store import Store
+from rsa.data.batches import arrivals
 from rsa.data.cohort import open_cohort
 from rsa.data.labels import tumour
 from rsa.data.phantom import patient

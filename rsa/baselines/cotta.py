@@ -9,7 +9,7 @@ __all__ = ['CottaSettings', 'averaged_logits', 'teacher_logits', 'Cotta', 'adapt
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -22,6 +22,7 @@ from ..core.device import device, generator
 from ..core.optimisers import Optimiser, Rate
 from ..core.settings import Listed, Share, setting
 from ..data.slices import Slice
+from ..evidential import cross_entropy, log_probabilities, probabilities
 
 # %% ../../nbs/baselines/05_cotta.ipynb #25788457
 class CottaSettings(LearnerSettings):
@@ -38,24 +39,29 @@ class CottaSettings(LearnerSettings):
     restore: Share = setting("Each weight's chance, at each step, of going back to its source value", 0.01)
 
 # %% ../../nbs/baselines/05_cotta.ipynb #855f11de
-def averaged_logits(model: nn.Module, images: Tensor, scales: Sequence[float]) -> Tensor:
-    """The model's logits, averaged over rescaled and mirrored views."""
-    size, total = images.shape[-2:], torch.zeros_like(images)
+def averaged_logits(model: nn.Module, images: Tensor, scales: Sequence[float], mirror: bool) -> Tensor:
+    """The model's logits, averaged over rescaled views and, if `mirror`, their mirror images."""
+    size, total = images.shape[-2:], images.new_zeros(())
     for scale in scales:
         view = F.interpolate(images, [max(1, round(scale * length)) for length in size], mode="bilinear")
-        both = model(view).logit + model(view.flip(-1)).logit.flip(-1)
-        total += F.interpolate(both, size, mode="bilinear")
-    return total / (2 * len(scales))
+        logits = model(view).logit
+        if mirror:
+            logits = (logits + model(view.flip(-1)).logit.flip(-1)) / 2
+        total = total + F.interpolate(logits.float(), size, mode="bilinear")
+    return total / len(scales)
 
 # %% ../../nbs/baselines/05_cotta.ipynb #afef4452
 @torch.no_grad()
 def teacher_logits(
-    teacher: nn.Module, anchor: nn.Module, images: Tensor, settings: CottaSettings
+    teacher: nn.Module, anchor: nn.Module, images: Tensor, settings: CottaSettings, mirror: bool
 ) -> tuple[Tensor, Tensor]:
     """The logits to learn, and the pixels at which they are an average."""
-    unsure = anchor(images).logit.abs().sigmoid() < settings.confidence
-    plain = teacher(images).logit
-    return (averaged_logits(teacher, images, settings.scales).where(unsure, plain) if unsure.any() else plain), unsure
+    confidence = log_probabilities(anchor(images).logit.float()).amax(1, keepdim=True).exp()
+    unsure = confidence < settings.confidence
+    logits = teacher(images).logit.float()
+    if unsure.any():
+        logits = torch.where(unsure, averaged_logits(teacher, images, settings.scales, mirror), logits)
+    return logits, unsure
 
 # %% ../../nbs/baselines/05_cotta.ipynb #3ca60432
 @dataclass
@@ -63,6 +69,7 @@ class Cotta(Learner):
     """A student, its averaged teacher, and the source as an anchor."""
 
     settings: CottaSettings
+    mirror: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,20 +77,28 @@ class Cotta(Learner):
         self.model.requires_grad_()
 
     def see(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        taught, unsure = teacher_logits(self.result, self.anchor, images, self.settings)
+        taught, unsure = teacher_logits(self.result, self.anchor, images, self.settings, self.mirror)
         self.tally["averaged_pixels"] += int(unsure.sum())
-        return taught, F.binary_cross_entropy_with_logits(self.model(images).logit, taught.sigmoid())
+        return taught, cross_entropy(self.model(images).logit, probabilities(taught))
 
     @torch.no_grad()
     def settle(self, step: int, seed: int) -> None:
         random = torch.Generator(device()).manual_seed(generator("restore", seed, step).initial_seed())
-        networks = (self.model, self.result, self.anchor)
-        for student, teacher, source in zip(*(each.parameters() for each in networks), strict=True):
+        triples = zip(self.model.parameters(), self.result.parameters(), self.anchor.parameters(), strict=True)
+        for student, teacher, source in triples:
             teacher.lerp_(student, 1 - self.settings.teacher_momentum)
             back = torch.rand(student.shape, generator=random, device=device()) < self.settings.restore
-            student.copy_(source.where(back, student))
+            student.copy_(torch.where(back, source, student))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"teacher": self.result.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.result.load_state_dict(state["teacher"])
 
 
 def adapt_cotta(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """CoTTA."""
-    return adapt_by(Cotta(models["segmenter"], run.settings.cotta), target, run)
+    learner = Cotta(models["segmenter"], run.settings.cotta, run.settings.finetune_augment.mirror)
+    return adapt_by(learner, target, run)

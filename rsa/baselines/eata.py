@@ -11,19 +11,20 @@ import math
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .statistics import as_batch
-from .tent import LearnerSettings, Tent, adapt_by, entropy, norm_parameters, pixel_mean
-from ..contract import Adapted, Models, Run, arrivals
+from .tent import LearnerSettings, Tent, adapt_by, entropy_margin, norm_parameters, pixel_mean
+from ..contract import Adapted, Models, Run
 from ..core.checkpoint import Tensors
 from ..core.device import autocast, device, weights, within_memory
 from ..core.settings import Amount, Batch, Count, Group, Share, setting
+from ..data.batches import arrivals, as_batch
 from ..data.slices import Example, Slice
-from ..evidential import EvidentialUNet
+from ..evidential import cross_entropy, entropy, hard_labels, log_probabilities
 
 # %% ../../nbs/baselines/03_eata.ipynb #281ec86f
 class EataSettings(LearnerSettings):
@@ -42,13 +43,13 @@ class FisherSettings(Group):
 
 # %% ../../nbs/baselines/03_eata.ipynb #6f45412f
 def class_vectors(logits: Tensor) -> Tensor:
-    """(1 - p, p) for each pixel, along a new last axis."""
-    return torch.stack([-logits, logits], dim=-1).detach().sigmoid()
+    """The probabilities of the background and the classes, as (batch, 1, rows, columns, class + 1)."""
+    return log_probabilities(logits.detach().float()).exp().movedim(1, -1)[:, None]
 
 
 def filters(logits: Tensor, m: Tensor | None, settings: EataSettings) -> tuple[Tensor, Tensor]:
     """The reliable pixels, and those of them that are also novel. At first there is no `m`, and all are novel."""
-    reliable = entropy(logits) < settings.margin * math.log(2)
+    reliable = entropy(logits) < entropy_margin(logits, settings.margin)
     if m is None:
         return reliable, reliable
     return reliable, reliable & (F.cosine_similarity(class_vectors(logits), m, dim=-1) < settings.epsilon)
@@ -70,15 +71,16 @@ class Fisher(nn.Module):
         return cls(sum(parameter.numel() for parameter in norm_parameters(segmenter).values()))
 
 
-def measure_fisher(source: EvidentialUNet, examples: Sequence[Example], settings: FisherSettings, seed: int) -> Tensors:
+def measure_fisher(source: nn.Module, examples: Sequence[Example], settings: FisherSettings, seed: int) -> Tensors:
     """The state of a `Fisher`, from source images. Their labels are not used."""
-    model, fisher = deepcopy(source).train(), Fisher.of(source)
+    model, fisher = deepcopy(source).requires_grad_().train(), Fisher.of(source)
     parameters = list(norm_parameters(model).values())
     batches = arrivals(len(examples), settings.batch_size, seed)[: math.ceil(settings.images / settings.batch_size)]
     for indices in batches:
         with autocast(), within_memory("lower fisher_batch_size"):
             logits = model(as_batch(examples, indices).to(device())).logit
-        gradients = torch.autograd.grad(F.binary_cross_entropy_with_logits(logits, (logits > 0).float()), parameters)
+        loss = cross_entropy(logits, hard_labels(logits).float())
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         fisher.importance += torch.cat(gradients).cpu().square() / len(batches)
     return weights(fisher)
 
@@ -89,7 +91,6 @@ class Eata(Tent):
 
     settings: EataSettings
     fisher: Fisher
-    remembers = ("m",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,11 +99,13 @@ class Eata(Tent):
 
     def see(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         logits = self.model(images).logit
-        h, (_, keep) = entropy(logits), filters(logits, self.m, self.settings)
-        weight = (self.settings.margin * math.log(2) - h.detach()).exp()
-        if (loss := pixel_mean(weight * h, keep, logits, self.balanced)) is None:
+        h = entropy(logits)
+        _, keep = filters(logits, self.m, self.settings)
+        weight = (entropy_margin(logits, self.settings.margin) - h.detach()).exp()
+        loss = pixel_mean(weight * h, keep, logits, self.balanced)
+        if loss is None:
             return logits, None
-        mean = class_vectors(logits[keep]).mean(0)
+        mean = class_vectors(logits)[keep].mean(0)
         self.m = mean if self.m is None else self.m.lerp(mean, 0.1)
         drift = torch.cat(list(self.moving.values())) - self.start
         penalty = self.settings.beta * (self.fisher.importance * drift.square()).sum()
@@ -110,13 +113,20 @@ class Eata(Tent):
         self.tally.update(last_entropy=loss.item(), last_penalty=penalty.item())
         return logits, loss + penalty
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"m": self.m}
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.m = state["m"]
+
+# %% ../../nbs/baselines/03_eata.ipynb #4c0a8216
 def adapt_eata(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
     """EATA."""
     return adapt_by(Eata(models["segmenter"], run.settings.eata, balanced=False, fisher=models["fisher"]), target, run)
 
 
 def adapt_eata_balanced(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
-    """EATA with both predicted classes weighing the same."""
+    """EATA with the background and each predicted class weighing the same."""
     settings = run.settings.eata.at(run.settings.eata_balanced)
     return adapt_by(Eata(models["segmenter"], settings, balanced=True, fisher=models["fisher"]), target, run)

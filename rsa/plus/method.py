@@ -13,11 +13,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..contract import Adapted, Models, Prediction, Run, arrivals
+from ..contract import Adapted, Models, Prediction, Run
 from ..core.checkpoint import Tensors
 from ..core.distributed import shared_out
 from ..core.messages import say
 from ..core.settings import Settings
+from ..data.batches import arrivals
 from ..data.facts import Facts
 from ..data.slices import Slice, winners
 from .generalist import Generalist, predict_mirrored

@@ -56,7 +56,7 @@ def coverage(edges: NDArray[np.bool_], mask: NDArray[np.bool_], tolerance: int) 
 
 
 def source_edges(image: Tensor, label: Tensor, settings: SourceEdgeSettings, random: torch.Generator) -> Tensor:
-    """The (1, rows, columns) training edges for a (class, rows, columns) label. An empty one gets a random threshold."""
+    """The (1, rows, columns) training edges for a (class, rows, columns) label. An empty one draws a threshold."""
     masks = [mask for mask in label.numpy() > 0 if mask.any()]
     thresholds = sorted(settings.thresholds, reverse=True)
     if not masks:

@@ -231,7 +231,11 @@ METHODS = {
     ),
     "sar-balanced": _entropy(adapt_sar_balanced, "SAR, class-balanced", "sar", "sar_balanced"),
     "cotta": Method(
-        adapt_cotta, online="before", title="CoTTA", strategy="Pseudo-labelling", settings=("stream", "cotta")
+        adapt_cotta,
+        online="before",
+        title="CoTTA",
+        strategy="Pseudo-labelling",
+        settings=("stream", "cotta", "finetune_augment"),
     ),
     "fsm": Method(
         adapt_fsm,

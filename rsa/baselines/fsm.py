@@ -107,7 +107,7 @@ def encode(model: nn.Module, levels: Sequence[Level], images: Tensor) -> dict[st
 
 # %% ../../nbs/baselines/06_fsm.ipynb #63dd6f44
 def style_loss(model: nn.Module, seen: dict[str, Seen]) -> Tensor:
-    """For each image, how far its statistics are from the stored ones. As in FSM's code, the first layer is left out."""
+    """How far each image's statistics are from the stored ones. As in FSM's code, the first layer is left out."""
     _, *names = seen
     gaps = []
     for name in names:

@@ -160,7 +160,7 @@ def _others(bench: Bench) -> list[Stage]:
         return [target_edges(image, settings.target_edges) for image in images[:count]]
 
     def choose(count: int) -> object:
-        return select(models["segmenter"], grey[:count], settings.select)
+        return select(models["segmenter"], grey[:count], settings.select, len(settings.classes))
 
     def score(count: int) -> object:
         return evaluate(bench.copies("masks", count), bench.copies("labels", count))

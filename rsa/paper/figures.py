@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyBboxPatch
 from torch import Tensor
 
 from ..approximation import Approximation, approximate, choose, generate, inconsistency, segment_generations
 from ..core.device import generator
-from ..data.slices import Example, Slice
+from ..data.classes import TUMOUR
+from ..data.slices import Example, Slice, winners
 from ..edges import source_edges, target_edges
-from ..methods import METHODS
+from ..methods import METHODS, find_method
+from .comparison import target_only
 from .experiment import Experiment
-from ..plots import draw_slice, gallery
+from ..plots import add_class_key, draw_slice, gallery
 
 # %% ../../nbs/paper/10_figures.ipynb #44bc50cb
 class Journey(NamedTuple):
@@ -29,7 +32,7 @@ class Journey(NamedTuple):
 
     edges: Tensor
     images: Tensor
-    masks: Tensor
+    masks: Tensor  # class indices, from 1
     u: Tensor
     best: Approximation
 
@@ -39,6 +42,10 @@ class Journey(NamedTuple):
         u = self.u[self.best.edge, self.best.sample]
         return (u - u.min()) / (u.max() - u.min()).clamp(min=1e-12)
 
+    def outlines(self, edge: int, sample: int) -> Tensor:
+        """The (class, rows, columns) masks of one generation."""
+        return torch.stack([self.masks[edge, sample] == index + 1 for index in range(len(self.best.label))])
+
 
 def journey(experiment: Experiment, target: Slice) -> Journey:
     """Translate, segment and choose, for one slice."""
@@ -46,43 +53,66 @@ def journey(experiment: Experiment, target: Slice) -> Journey:
     (images,) = generate(models["translator"], [target], settings.target_edges, settings.sampler, seed=0)["images"]
     masks, u = segment_generations(models["segmenter"], images)
     edges = target_edges(target.image, settings.target_edges)
-    return Journey(edges, images / 255, masks, u, choose(images, masks, u, settings.select))
+    return Journey(edges, images / 255, masks, u, choose(images, masks, u, settings.select, len(settings.classes)))
+
+# %% ../../nbs/paper/10_figures.ipynb #977e31ae
+def _fullness(example: Example) -> tuple[int, int]:
+    """How many classes a slice holds, and how many of its pixels are marked."""
+    return int(example.label.flatten(1).any(1).sum()), int(example.label.sum())
 
 
 def spread_of_cases(slices: Sequence[Slice], examples: Sequence[Example], count: int) -> list[int]:
-    """The largest section of each of up to `count` tumours, at even ranks from the smallest to the largest."""
-    areas = [int(each.label.sum()) for each in examples]
-    largest = {slices[index].case: index for index in sorted(range(len(areas)), key=areas.__getitem__) if areas[index]}
-    ranked = sorted(largest.values(), key=areas.__getitem__)
+    """The indices of the fullest slices of up to `count` patients, at even ranks of their marked area."""
+    fullest = {}
+    for index in sorted(range(len(slices)), key=lambda index: _fullness(examples[index])):
+        if examples[index].label.any():
+            fullest[slices[index].case] = index  # a fuller slice comes later, and takes its place
+    ranked = sorted(fullest.values(), key=lambda index: int(examples[index].label.sum()))
     return [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(count, len(ranked)))]
+
+# %% ../../nbs/paper/10_figures.ipynb #168d0d86
+def _masks_by_title(experiment: Experiment, methods: Sequence[str], chosen: Sequence[int]) -> dict[str, list[Tensor]]:
+    def masks(probabilities: Sequence[Tensor]) -> list[Tensor]:
+        return [winners(probabilities[index], dim=0) for index in chosen]
+
+    run = experiment.run(seed=0)
+    rows = {find_method(name).title or name: masks(experiment.predictions(name, run)) for name in methods}
+    if experiment.study.can_supervise():
+        rows["Target-only"] = masks(target_only(experiment, seed=0))
+    rows["truth"] = [experiment.study.scored.examples[index].label for index in chosen]
+    return rows
+
+
+def _verdict(r: float, t_r: float) -> str:
+    if r > 1:
+        return "no mask, rejected"
+    return f"R = {r:.2f}, accepted" if r <= t_r else f"R = {r:.2f}, rejected"
 
 # %% ../../nbs/paper/10_figures.ipynb #3df53249
 def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -> None:
     """Draw Figure 2 in a new pyplot figure."""
-    scored, t_r = experiment.study.scored, experiment.settings.select.t_r
-    chosen = spread_of_cases(scored.slices, scored.examples, 5)
-    images = [scored.slices[i].image for i in chosen]
-    journeys = [journey(experiment, scored.slices[i]) for i in chosen]
-    rows: dict[str, tuple[list[Tensor], list[Tensor]]] = {
-        "target slice": (images, []),
-        "edges": ([each.edges[each.best.edge] for each in journeys], []),
-        "best\napproximation": ([each.best.image for each in journeys], []),
-        "uncertainty": ([each.doubt for each in journeys], []),
-        "pseudo-label": ([each.best.image for each in journeys], [each.best.label for each in journeys]),
+    study = experiment.study
+    chosen = spread_of_cases(study.scored.slices, study.scored.examples, 5)
+    images = [study.scored.slices[index].image for index in chosen]
+    journeys = [journey(experiment, study.scored.slices[index]) for index in chosen]
+    pictures = {
+        "target slice": images,
+        "edges": [made.edges[made.best.edge] for made in journeys],
+        "best\napproximation": [made.best.image for made in journeys],
+        "uncertainty": [made.doubt for made in journeys],
+        "pseudo-label": [made.best.image for made in journeys],
     }
-    names = methods or [name for name in METHODS if not name.endswith(("-balanced", "-only-plus"))]
-    results = {METHODS[name].title or name: experiment.predictions(name, experiment.run(seed=0)) for name in names}
-    for title, maps in (results | {"Target-only": experiment.supervised(seed=0) or []}).items():
-        if maps:
-            rows[title.replace(" ", "\n")] = (images, [maps[index] > 0.5 for index in chosen])
-    rows["truth"] = (images, [scored.examples[index].label for index in chosen])
-    verdicts = [
-        f"R = {r:.2f}, {'accepted' if r <= t_r else 'rejected'}" if r <= 1 else "no mask, rejected"
-        for r in (each.best.r for each in journeys)
-    ]
-    gallery([row for row, _ in rows.values()], verdicts, list(rows), [outlines for _, outlines in rows.values()])
+    outlines: list[list[Tensor]] = [[], [], [], [], [made.best.label for made in journeys]]
+    methods = methods or [name for name in METHODS if not name.endswith(("-balanced", "-only-plus"))]
+    masks = _masks_by_title(experiment, methods, chosen)
+    names = [*pictures, *(title.replace(" ", "\n") for title in masks)]
+    verdicts = [_verdict(made.best.r, experiment.settings.select.t_r) for made in journeys]
+    gallery([*pictures.values(), *[images] * len(masks)], verdicts, names, [*outlines, *masks.values()])
+    add_class_key(study.class_names())
     rule = "Patients at even ranks of tumour size, smallest first,\neach at its largest section."
-    plt.suptitle(f"Figure 2. Results on {experiment.study.name}, seed 0.\n{rule}", fontsize=10, parse_math=False)
+    if study.classes != TUMOUR:
+        rule = "Patients at even ranks of labelled area, smallest first,\neach at its most fully labelled slice."
+    plt.suptitle(f"Figure 2. Results on {study.name}, seed 0.\n{rule}", fontsize=10, parse_math=False)
 
 # %% ../../nbs/paper/10_figures.ipynb #b774346a
 class _Sheet:
@@ -102,6 +132,13 @@ class _Sheet:
         draw_slice(panel, image, mask)
         self.text(x, y + height / 2 + 0.05, caption, va="top")
 
+    def label(self, x: float, y: float, masks: Tensor, caption: str, size: float = 1.4) -> None:
+        """One class is white on black. Several are grey, each with its outline."""
+        if len(masks) == 1:
+            self.picture(x, y, masks, caption, size=size)
+        else:
+            self.picture(x, y, 0.4 * masks.any(0), caption, masks, size)
+
     def box(self, x: float, y: float, words: str, colour: str) -> None:
         patch = FancyBboxPatch((x - 0.55, y - 0.25), 1.1, 0.5, "round,pad=0.07", facecolor=colour, edgecolor="none")
         self.axes.add_patch(patch)
@@ -117,14 +154,14 @@ _TRANSLATOR, _SEGMENTER, _GREEN = "#cfe2f3", "#fde3c8", "#2e8b57"
 
 # %% ../../nbs/paper/10_figures.ipynb #54c976d2
 def _training(sheet: _Sheet, experiment: Experiment) -> None:
-    image, label = max(experiment.study.source.examples, key=lambda each: int(each.label.sum()))
+    image, label = max(experiment.study.source.examples, key=_fullness)
     sheet.text(0.2, 0.65, "1. At the source: train two models", ha="left", weight="bold")
     edges = source_edges(image, label, experiment.settings.source_edges, generator("figure"))
     sheet.picture(1, 1.4, edges, "its edges (Eq. 1)")
     sheet.box(2.8, 1.4, "edge-guided\ndiffusion", _TRANSLATOR)
     sheet.picture(4.6, 1.4, image, "source slice")
     sheet.box(6.4, 1.4, "evidential\nU-Net", _SEGMENTER)
-    sheet.picture(8.2, 1.4, label, "its label")
+    sheet.label(8.2, 1.4, label, "its label")
     for x in (1.75, 3.47, 5.35, 7.07):
         sheet.arrow((x, 1.4), (x + 0.4, 1.4))
 
@@ -136,17 +173,19 @@ def _approximating(sheet: _Sheet, target: Slice, made: Journey) -> None:
     other = len(made.edges) - 1 if made.best.edge == 0 else 0
     for y, edge in zip((3.25, 4.45), sorted({other, made.best.edge}), strict=False):
         sheet.picture(2.75, y, made.edges[edge], f"edge map {edge + 1}", size=1.2)
-        for x, image, mask in zip((6.1, 7.35, 8.6), made.images[edge], made.masks[edge], strict=False):
-            sheet.picture(x, y, image, mask=mask, size=1.2)
+        for sample, image in enumerate(made.images[edge, :3]):
+            sheet.picture(6.1 + 1.25 * sample, y, image, mask=made.outlines(edge, sample), size=1.2)
         r = float(inconsistency(made.masks[edge]))
         verdict = f"R = {r:.2f}" if r <= 1 else "no mask"
-        sheet.text(9.3, y, verdict + "\n(the best)" * (edge == made.best.edge), ha="left")
+        if edge == made.best.edge:
+            verdict += "\n(the best)"
+        sheet.text(9.3, y, verdict, ha="left")
         for start, end in (((1.75, 3.85), (2.1, y)), ((3.4, y), (3.8, 3.85)), ((5.12, 3.85), (5.45, y))):
             sheet.arrow(start, end)
     sheet.text(7.35, 5.05, "generations, with the U-Net's masks and their consistency R (Eq. 10)")
     sheet.arrow((10.1, 3.85), (10.45, 3.85))
     sheet.picture(11.2, 3.25, made.doubt, "uncertainty (Eq. 8)", size=1.2)
-    sheet.picture(11.2, 4.45, made.best.label, "pseudo-label (Eq. 9)", size=1.2)
+    sheet.label(11.2, 4.45, made.best.label, "pseudo-label (Eq. 9)", size=1.2)
 
 # %% ../../nbs/paper/10_figures.ipynb #54998965
 def _finetuning(sheet: _Sheet, experiment: Experiment, target: Slice, best: Approximation) -> None:
@@ -161,23 +200,27 @@ def _finetuning(sheet: _Sheet, experiment: Experiment, target: Slice, best: Appr
         sheet.arrow((start, 6.35), (end, 6.35), colour=_GREEN)
     for x, name, caption in ((6.5, "rsa", "after RSA"), (9.6, "source-only", "before")):
         predictions = experiment.predictions(name, run)
-        dice = experiment.score(METHODS[name].title, run.seed, predictions)["slice"].dice
-        mask = predictions[index] > 0.5
+        dice = experiment.score(METHODS[name].title, run.seed, predictions).slice.dice
+        mask = winners(predictions[index], dim=0)
         sheet.picture(x, 6.35, scored.slices[index].image, f"{caption} (cohort Dice {dice:.0f})", mask)
     sheet.picture(11.2, 6.35, scored.slices[index].image, "truth", scored.examples[index].label)
 
-
+# %% ../../nbs/paper/10_figures.ipynb #673de7db
 def draw_overview(experiment: Experiment) -> None:
     """Draw Figure 1 in a new pyplot figure."""
     slices = experiment.study.target.slices
     accepted, r = approximate(experiment.models(["segmenter", "translator"], seed=0), slices, experiment.run(seed=0))
     ranked = sorted(accepted, key=lambda index: accepted[index].r) or [int(r.argmin())]
-    made, sheet = journey(experiment, target := slices[ranked[len(ranked) // 2]]), _Sheet(12.1, 7.6)
+    target = slices[ranked[len(ranked) // 2]]
+    made, sheet = journey(experiment, target), _Sheet(12.1, 7.6)
     title = f"Figure 1. Reliable source approximation, with images from {experiment.study.name}"
     sheet.text(6.05, 0.22, title, fontsize=12)
     _training(sheet, experiment)
     _approximating(sheet, target, made)
     _finetuning(sheet, experiment, target, made.best)
     middle = "the accepted target slice of median R" if accepted else "the target slice of lowest R (none was accepted)"
-    rule = f"Seed 0. Shown: the largest source tumour, {middle}, and the scored patient of median tumour size."
-    sheet.text(6.05, 7.42, rule, color="dimgrey")
+    rule = f"the largest source tumour, {middle}, and the scored patient of median tumour size"
+    if experiment.study.classes != TUMOUR:
+        rule = f"the most fully labelled source slice, {middle}, and the scored patient of median labelled area"
+    sheet.text(6.05, 7.42, f"Seed 0. Shown: {rule}.", color="dimgrey")
+    add_class_key(experiment.study.class_names())

@@ -7,22 +7,22 @@ __all__ = ['WITHOUT', 'RETRAINED_WITHOUT', 'ablate_parts', 'rank_agreement']
 
 # %% ../../nbs/paper/11_parts.ipynb #fec85679
 import math
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
-from typing import cast
+from typing import NamedTuple
 
 import torch
 from scipy.stats import spearmanr
 from torch import Tensor
 
+from ..contract import Models, Prediction
+from ..core.settings import Settings
+from ..data.slices import Slice
 from ..methods import METHODS
-from ..metrics import dice
-from .experiment import Experiment
-from .scoring import SCORE_COLUMNS, score_cells
-from ..plus.generalist import Generalist
-from ..plus.method import adapt_plus, label_scan, plus_rule, read_with, self_train
-from ..plus.slabs import scan_by_scan
+from .experiment import Experiment, on_target, scores_note
+from .scoring import SCORE_COLUMNS, class_cells, class_columns, patient_dice, score_cells
+from ..plus.method import label_scan, self_train
 from ..report.tables import Column, Row, Table, over_seeds
 
 # %% ../../nbs/paper/11_parts.ipynb #06e08125
@@ -38,88 +38,99 @@ RETRAINED_WITHOUT: dict[str, Mapping[str, object]] = {
     "random contrast": {"contrast_remapped": 0, "contrast_restyled": 0},
 }
 
-
-def _votes_alone(experiment: Experiment, seed: int) -> list[Tensor]:
-    models, run = experiment.models(METHODS["rsa-plus"].parts, seed), experiment.run(seed)
-    scored = experiment.study.scored.slices
-    return scan_by_scan(lambda scan: label_scan(models, scan, run).label[:, None].float(), scored)
+# %% ../../nbs/paper/11_parts.ipynb #1306321e
+def _adapted(experiment: Experiment, seed: int) -> Sequence[Tensor]:
+    return experiment.predictions("rsa-plus", experiment.run(seed))
 
 
-def _supervised(experiment: Experiment, seed: int) -> list[Tensor]:
+def _votes_alone(experiment: Experiment, seed: int) -> Sequence[Tensor]:
+    method, run = METHODS["rsa-plus"], experiment.run(seed)
+
+    def by_vote(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
+        case = label_scan(models, scan, run)
+        joint = case.votes.joint(settings.vote.painter_weight).float()
+        return Prediction(case.label.float(), joint, uncertainty=torch.zeros_like(joint[:, :1]))
+
+    return experiment.segment(replace(method, predict=by_vote), experiment.models(method.parts, seed), run.settings)
+
+
+def _supervised(experiment: Experiment, seed: int) -> Sequence[Tensor]:
     target, run = experiment.study.target, experiment.run(seed)
     start = experiment.models(["generalist"], seed)["generalist"]
-    labels = [each.label for each in target.examples]
-    models = {"generalist": self_train(start, target.slices, labels, run.settings.student, run)}
-    return scan_by_scan(lambda scan: plus_rule(models, scan, run.settings).tumour, experiment.study.scored.slices)
+    labels = [example.label for example in target.examples]
+    student = self_train(start, target.slices, labels, run.settings.student, run)
+    return experiment.segment(METHODS["rsa-plus"], {"generalist": student}, run.settings)
 
-# %% ../../nbs/paper/11_parts.ipynb #287d6fc5
+# %% ../../nbs/paper/11_parts.ipynb #dd86936a
+def _row(title: str, experiment: Experiment, predict: Callable[[Experiment, int], Sequence[Tensor]]) -> Row:
+    by_seed = [experiment.score(title, seed, predict(experiment, seed)) for seed in experiment.seeds]
+    protocol = experiment.settings.protocol
+    return {"variant": title} | score_cells(by_seed, protocol) | class_cells(by_seed, experiment.study, protocol)
+
+
 def ablate_parts(experiment: Experiment) -> Table:
     """Centralized RSA+, whole and without each of its parts."""
+    study, settings = experiment.study, experiment.settings
+    notes = [scores_note(experiment), f"The gate admits every tumour of a cohort of up to {settings.gate.scans} scans."]
+    variants = dict(WITHOUT)
+    if settings.ablation.retrain:
+        variants |= RETRAINED_WITHOUT
+    else:
+        notes.append("The rows that train the source networks again were not asked for (ablation_retrain).")
+    rows = [_row("RSA+", experiment, _adapted), _row("without the student", experiment, _votes_alone)]
+    for part, changes in variants.items():
+        rows.append(_row(f"without {part}", experiment.changed(**changes), _adapted))
+    if study.can_supervise():
+        rows.append(_row("with the target's true labels", experiment, _supervised))
+    columns = [Column("variant", "Variant"), *SCORE_COLUMNS, *class_columns(study, settings.protocol)]
+    return Table("parts", "RSA+ without each of its parts", study.name, notes, columns, rows)
 
-    def row(title: str, predictions: Sequence[Sequence[Tensor]]) -> Row:
-        scores = [experiment.score(title, seed, each) for seed, each in zip(experiment.seeds, predictions, strict=True)]
-        return {"variant": title} | score_cells(scores, experiment.settings.protocol)
-
-    def adapted(trial: Experiment) -> list[Sequence[Tensor]]:
-        return [trial.predictions("rsa-plus", trial.run(seed)) for seed in trial.seeds]
-
-    retrain = experiment.settings.ablation.retrain
-    rows = [
-        row("RSA+", adapted(experiment)),
-        row("without the student", [_votes_alone(experiment, seed) for seed in experiment.seeds]),
-    ]
-    for part, changes in (WITHOUT | RETRAINED_WITHOUT if retrain else WITHOUT).items():
-        rows.append(row(f"without {part}", adapted(experiment.changed(**changes))))
-    if experiment.can_supervise():
-        rows.append(row("with the target's true labels", [_supervised(experiment, seed) for seed in experiment.seeds]))
-    notes = [
-        experiment.note(),
-        f"The gate admits every tumour of a cohort of up to {experiment.settings.gate.scans} scans.",
-    ]
-    notes += [] if retrain else ["The rows that train the source networks again were not asked for (ablation_retrain)."]
-    columns = [Column("variant", "Variant"), *SCORE_COLUMNS]
-    return Table("parts", "RSA+ without each of its parts", experiment.study.name, notes, columns, rows)
-
-# %% ../../nbs/paper/11_parts.ipynb #249e092a
+# %% ../../nbs/paper/11_parts.ipynb #07f1505e
 _FIGURES = ("agreement", "generations", "voters", "student", "confidence")
 
 
-def _reviewed(experiment: Experiment, seed: int) -> list[tuple[Mapping[str, float], float]]:
-    """The figures and the true Dice of each target patient who has a tumour."""
-    target, run, result = experiment.study.target, experiment.run(seed), []
-    adapted = adapt_plus(experiment.models(METHODS["rsa-plus"].parts, seed), target.slices, run)
+class _Patient(NamedTuple):
+    figures: Mapping[str, float]
+    dice: float
+
+
+def _reviewed(trial: Experiment, seed: int) -> list[_Patient]:
+    """The review's figures and the true Dice of each target patient whose label marks something."""
+    method, run = METHODS["rsa-plus"], trial.run(seed)
+    adapted = method.adapt(trial.models(method.parts, seed), trial.study.target.slices, run)
     assert adapted.review
-    figures, student = adapted.review().figures, cast(Generalist, adapted.models["generalist"])
-    for case, pairs in groupby(zip(target.slices, target.examples, strict=True), key=lambda pair: pair[0].case):
-        scan, examples = zip(*pairs, strict=True)
-        if (truth := torch.cat([each.label for each in examples])).any():
-            mask = run.stage(read_with, student, list(scan), run.settings)["tumour"][:, 0] > 0.5
-            result.append((figures[case], dice(mask.numpy(), truth.numpy())))
-    return result
+    figures = adapted.review().figures
+    scores = patient_dice(trial.study, trial.segment(method, adapted.models, run.settings))
+    return [_Patient(figures[case], dice) for case, dice in scores.items() if not math.isnan(dice)]
 
 # %% ../../nbs/paper/11_parts.ipynb #6af7aff1
-def _ranking(patients: Sequence[tuple[Mapping[str, float], float]], key: str) -> tuple[float, float, float]:
-    ranked = sorted(patients, key=lambda patient: patient[0][key])
-    values, scores = [figures[key] for figures, _ in ranked], [score for _, score in ranked]
+def _ranking(patients: Sequence[_Patient], key: str) -> dict[str, float]:
+    ranked = sorted(patients, key=lambda patient: patient.figures[key])
+    values, scores = [patient.figures[key] for patient in ranked], [patient.dice for patient in ranked]
     if len(set(values)) < 2 or len(set(scores)) < 2:
-        return math.nan, math.nan, math.nan
+        return {"spearman": math.nan, "lower": math.nan, "upper": math.nan}
     half = len(scores) // 2
-    return spearmanr(values, scores).statistic, fmean(scores[:half]), fmean(scores[-half:])
+    return {
+        "spearman": spearmanr(values, scores).statistic,
+        "lower": fmean(scores[:half]),
+        "upper": fmean(scores[-half:]),
+    }
 
 
 def rank_agreement(experiment: Experiment) -> Table:
     """How well each of the review's figures ranks the target patients by their true Dice."""
-    trial = experiment.on_target()
-    by_seed, rows = [_reviewed(trial, seed) for seed in trial.seeds], list[Row]()
+    trial = on_target(experiment)
+    by_seed = [_reviewed(trial, seed) for seed in trial.seeds]
     columns = [
         Column("spearman", "Rank correlation", 2),
         Column("lower", "Dice, lower half (%)", 1),
         Column("upper", "Dice, upper half (%)", 1),
     ]
+    rows = list[Row]()
     for key in _FIGURES:
-        measures = zip(*(_ranking(patients, key) for patients in by_seed), strict=True)
-        cells = {column.key: over_seeds(each) for column, each in zip(columns, measures, strict=True)}
+        rankings = [_ranking(patients, key) for patients in by_seed]
+        cells = {column.key: over_seeds(ranking[column.key] for ranking in rankings) for column in columns}
         rows.append({"figure": key} | cells)
-    notes = [f"{trial} Over {len(by_seed[0])} patients, with the adapted model's 3D Dice on the networks' grid."]
+    notes = [f"{trial} Over {len(by_seed[0])} patients, with the adapted model's 3D Dice."]
     title = "How well the report ranks patients"
     return Table("agreement", title, trial.study.name, notes, [Column("figure", "Figure"), *columns], rows)

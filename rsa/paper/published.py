@@ -9,10 +9,8 @@ __all__ = ['published_method', 'published_setting', 'published_columns', 'publis
 from .study import Study
 from ..report.tables import Column, Figure
 
-# %% ../../nbs/paper/05_published.ipynb #641b460f
-# (method, fine-tuning): Dice and its deviation, ASSD and its deviation
-
 # %% ../../nbs/paper/05_published.ipynb #d3878b6b
+# (method, fine-tuning): Dice and its deviation, ASSD and its deviation
 _TABLE_1 = {
     ("source-only", ""): (6.63, 1.85, 2.10, 0.29),
     ("target-only", ""): (84.49, 0.96, 0.87, 0.06),
@@ -53,7 +51,8 @@ def published_method(method: str, mode: str) -> dict[str, Figure]:
     figures = _TABLE_1.get((method, mode))
     if not figures:
         return {}
-    return {"paper_dice": Figure(figures[0], figures[1]), "paper_assd": Figure(figures[2], figures[3])}
+    dice, dice_sd, assd, assd_sd = figures
+    return {"paper_dice": Figure(dice, dice_sd), "paper_assd": Figure(assd, assd_sd)}
 
 
 def published_setting(setting: str, value: float) -> dict[str, Figure]:

@@ -8,10 +8,19 @@ __all__ = ['BASELINES', 'sweep']
 # %% ../../nbs/paper/08_sweep.ipynb #e73f809a
 from collections.abc import Sequence
 
+from ..contract import Mode
 from ..methods import METHODS
 from .comparison import modes
-from .experiment import Experiment
-from ..report.tables import Column, Row, Table, over_seeds
+from .experiment import Experiment, on_target
+from ..report.tables import Column, Figure, Row, Table, over_seeds
+
+# %% ../../nbs/paper/08_sweep.ipynb #cae1ebcf
+def _dice_at(experiment: Experiment, name: str, mode: Mode, setting: str, rate: float) -> Figure:
+    by_seed = []
+    for seed in experiment.seeds:
+        probabilities = experiment.predictions(name, experiment.run(seed, mode, **{setting: rate}))
+        by_seed.append(experiment.score(f"{setting} = {rate:g}", seed, probabilities).slice.dice)
+    return over_seeds(by_seed)
 
 # %% ../../nbs/paper/08_sweep.ipynb #6041bb40
 BASELINES = ("tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balanced", "cotta", "fsm")
@@ -19,20 +28,16 @@ BASELINES = ("tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balan
 
 def sweep(experiment: Experiment, methods: Sequence[str] = BASELINES) -> Table:
     """The slice Dice of each baseline at each of `sweep_rates`, on the target cohort."""
-    trial = experiment.on_target()
-    rates = experiment.settings.sweep.rates
-    rows = list[Row]()
-    best = set()
-    for name, mode in ((each, mode) for each in methods for mode in modes(METHODS[each])):
-        setting = name.replace("-", "_") + "_batch" * (mode == "batch") + "_learning_rate"
-        cells = {}
-        for rate in rates:
-            runs = [trial.run(seed, mode, **{setting: rate}) for seed in trial.seeds]
-            scores = [trial.score(f"{setting} = {rate:g}", run.seed, trial.predictions(name, run)) for run in runs]
-            cells[f"dice_at_{rate:g}"] = over_seeds(each["slice"].dice for each in scores)
-        best.add((len(rows), max(cells, key=lambda key: cells[key].mean)))
-        rows.append({"method": METHODS[name].title, "mode": mode, "setting": setting} | cells)
+    trial, rows, best = on_target(experiment), list[Row](), set()
+    rates = {f"dice_at_{rate:g}": rate for rate in experiment.settings.sweep.rates}
+    for name in methods:
+        group = name.replace("-", "_")
+        for mode in modes(METHODS[name]):
+            setting = f"{group}_batch_learning_rate" if mode == "batch" else f"{group}_learning_rate"
+            cells = {key: _dice_at(trial, name, mode, setting, rate) for key, rate in rates.items()}
+            best.add((len(rows), max(cells, key=lambda key: cells[key].mean)))
+            rows.append({"method": METHODS[name].title, "mode": mode, "setting": setting} | cells)
     columns = [Column("method", "Method"), Column("mode", "Fine-tuning"), Column("setting", "Setting")]
-    columns += [Column(f"dice_at_{rate:g}", f"{rate:g}", 1) for rate in rates]
+    columns += [Column(key, f"{rate:g}", 1) for key, rate in rates.items()]
     title = "Slice Dice (%) of the baselines by learning rate"
     return Table("sweep", title, trial.study.name, [str(trial)], columns, rows, best)

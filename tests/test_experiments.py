@@ -10,9 +10,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 import rsa
-from rsa.contract import Adapted, Method
+from rsa.contract import Adapted, Method, Prediction
 from rsa.data.cohort import open_cohort
 from rsa.data.labels import tumour
 from rsa.methods import METHODS
@@ -21,9 +22,10 @@ from rsa.paper.claims import check_claims
 from rsa.paper.comparison import compare
 from rsa.paper.experiment import open_experiment
 from rsa.paper.figures import draw_overview, draw_results
+from rsa.paper.parts import ablate_parts
 from rsa.paper.published import published_columns, published_method
-from rsa.paper.scoring import SCORE_COLUMNS
-from rsa.paper.study import is_vs_seg, score_cohort
+from rsa.paper.scoring import SCORE_COLUMNS, score_cohort
+from rsa.paper.study import is_vs_seg
 from rsa.profiles import load_settings
 from rsa.report.tables import Column, Table, over_seeds
 
@@ -50,8 +52,8 @@ def test_the_papers_protocol_selects_slices_in_every_cohort(study, opened):
         labels = {path.name[:-7]: nib.load(path).get_fdata() for path in sorted((study / cohort / "labels").iterdir())}
         expected[cohort] = [(case, k) for case, y in labels.items() for k in np.flatnonzero(y.sum((0, 1)) > 150)]
     assert 0 < len(experiment.study.source.slices) == len(expected["source"]) < 56
-    assert [each[1:3] for each in experiment.study.target.slices] == expected["target"]
-    assert [each[1:3] for each in experiment.study.scored.slices] == expected["test"]
+    assert [(slice_.case, slice_.position) for slice_ in experiment.study.target.slices] == expected["target"]
+    assert [(slice_.case, slice_.position) for slice_ in experiment.study.scored.slices] == expected["test"]
     table = compare(experiment, ["bn"])
     assert "over 150 tumour pixels" in table.markdown() and "authors_assd" in table.rows[0]
     assert "patient_dice" not in table.rows[0] and table.rows[0]["false_alarms"].mean == 0
@@ -61,13 +63,10 @@ def test_the_authors_assd_counts_a_pixel_of_the_resized_slice_as_0_417_mm(opened
     experiment = opened(
         protocol_tumour_pixels=150, protocol_authors_pixel_mm=0.417, grid_pixel_mm=1.4, grid_slice_pixels=9999
     )
-    scored = experiment.study.scored
-    scores = score_cohort(
-        scored, [each.label.roll(2, -1).float() for each in scored.examples], experiment.settings.protocol
-    )
-    assert scores["slice"].assd > 1 and scores["authors"].assd == pytest.approx(
-        scores["slice"].assd * 0.417 / 1.4, 1e-4
-    )
+    shifted = [example.label.roll(2, -1).float() for example in experiment.study.scored.examples]
+    scores = score_cohort(experiment.study, shifted, experiment.settings.protocol)
+    assert scores.slice.assd > 1
+    assert scores.authors.assd == pytest.approx(scores.slice.assd * 0.417 / 1.4, 1e-4)
 
 
 def test_only_the_whole_collection_is_taken_for_the_papers_data(opened):
@@ -84,7 +83,7 @@ def test_without_a_test_cohort_the_target_is_scored_and_target_only_does_not_app
     shutil.rmtree(copy / "test")
     table = compare(experiment := opened(copy), ["bn"])
     assert table.rows[1]["dice"] == "n/a" and "target cohort" in table.notes[0]
-    table.save(experiment.out)
+    table.save(experiment.output)
     assert check_claims(experiment).rows[0]["verdict"] == "not tested"
     draw_results(experiment, ["bn"])
     assert "Target-only" not in {panel.get_ylabel() for panel in plt.gcf().axes}
@@ -105,6 +104,8 @@ def test_target_labels_change_no_methods_result(copy, opened):
     [
         (lambda study: shutil.rmtree(study / "test" / "labels"), "needed to score"),
         (lambda study: (study / "test" / "labels" / "test-00.nii.gz").unlink(), "no label for test-00"),
+        (lambda study: shutil.rmtree(study / "source" / "labels"), "no source/labels"),
+        (lambda study: (study / "test" / "images" / "test-01.nii.gz").write_bytes(b"no scan"), "test-01"),
         (lambda study: shutil.copytree(study / "target", study / "test", dirs_exist_ok=True), "in both"),
     ],
 )
@@ -135,12 +136,111 @@ def test_a_setting_that_accepts_nothing_gives_quantity_0_and_the_unadapted_score
     assert any("none was accepted" in text.get_text() for text in plt.gcf().axes[0].texts)
 
 
-def test_more_edge_maps_generate_only_the_new_thresholds(opened, monkeypatch):
-    ablate(opened(ablation_n_values=[2]), "n")
-    drawn, edges = set(), rsa.approximation.target_edges
-    monkeypatch.setattr("rsa.approximation.target_edges", lambda x, how: drawn.add(how.lowest) or edges(x, how))
-    ablate(opened(ablation_n_values=[3]), "n")
-    assert drawn == {55}
+def test_more_edge_maps_generate_only_the_new_thresholds(opened):
+    def generations(n):
+        experiment = opened(ablation_n_values=[n], target_edges_lowest=31, target_edges_highest=81)
+        before = set(experiment.store.folder.glob("generate-*"))
+        ablate(experiment, "n")
+        return len(set(experiment.store.folder.glob("generate-*")) - before)
+
+    for_two = generations(2)
+    assert generations(3) == for_two / 2 > 0
+
+
+def widen(cohort):
+    """Put each scan beside three fainter copies of itself, as if it were a whole head and the source a crop."""
+    for part, faint in (("images", 0.8), ("labels", 0)):
+        for path in (cohort / part).glob("*.nii.gz"):
+            image = nib.load(path)
+            voxels = np.asarray(image.dataobj)
+            wide = np.tile((faint * voxels).astype(voxels.dtype), (2, 2, 1))
+            wide[: voxels.shape[0], : voxels.shape[1]] = voxels
+            nib.save(nib.Nifti1Image(wide, image.affine), path)
+
+
+def assert_same_scores(row, scores):
+    cells = [row[key].mean for key in ("dice", "assd", "misses", "false_alarms", "patient_dice")]
+    by_slice = scores.slice
+    assert cells == pytest.approx(
+        [by_slice.dice, by_slice.assd, by_slice.misses, by_slice.false_alarms, scores.patient.dice]
+    )
+
+
+def test_on_wide_scans_too_a_cell_is_what_segment_and_evaluate_give(copy, opened, bundle, adapted, plus_adapted):
+    widen(copy / "test")
+    settings = load_settings("smoke")
+    experiment = opened(copy, ablation_t_r_values=[settings.select.t_r], ablation_t_un=settings.select.t_un)
+    rows = {}
+    for name, made in (("source-only", bundle), ("rsa", adapted), ("rsa-plus", plus_adapted)):
+        rows[name] = rsa.evaluate(rsa.segment(made, copy / "test"), copy / "test")
+    table = compare(experiment, ["rsa", "rsa-plus"])
+    by_title = {row["method"]: row for row in table.rows if row["mode"] != "batch"}
+    for name, scores in rows.items():
+        assert_same_scores(by_title[METHODS[name].title], scores)
+    assert_same_scores(ablate(experiment, "t_r").rows[0], rows["rsa"])
+
+    models = (
+        METHODS["rsa"]
+        .adapt(experiment.models(METHODS["rsa"].parts, 0), experiment.study.target.slices, experiment.run(0))
+        .models
+    )
+    raw = METHODS["rsa"].predict(models, experiment.study.scored.slices, settings).tumour
+    assert experiment.score("raw", 0, raw).patient.dice != rows["rsa"].patient.dice, "the width must make a difference"
+
+
+def test_a_batch_row_scores_the_masks_that_adapt_writes_on_the_way(opened, study, bundle, tmp_path):
+    rsa.adapt(bundle, study / "test", bundle.folder.with_name("on the way"), mode="batch", masks=tmp_path / "masks")
+    (row,) = (row for row in compare(opened(), ["rsa"]).rows if row["mode"] == "batch")
+    assert_same_scores(row, rsa.evaluate(tmp_path / "masks", study / "test"))
+
+
+def test_no_centralized_row_goes_round_the_one_way_to_predict(opened, monkeypatch):
+    def nothing(method, models, scan, settings, grid):
+        blank = torch.zeros(len(scan), *scan[0].image.shape)
+        return Prediction(blank, blank, blank)
+
+    monkeypatch.setattr("rsa.paper.experiment.predict_scan", nothing)
+    experiment = opened(ablation_retrain=False, student_steps=1, ablation_n_values=[2])
+    tables = [compare(experiment, ["bn"]), ablate(experiment, "n"), ablate_parts(experiment)]
+    rows = [row for table in tables for row in table.rows if row.get("mode") != "batch"]
+    assert len(rows) > 10 and all(row["dice"].mean == row["false_alarms"].mean == 0 for row in rows)
+
+
+def test_what_a_study_holds_besides_its_cohorts_is_named(copy, opened, capsys):
+    (copy / "test").rename(copy / "testing")
+    opened(copy)
+    assert "Not used, as a study is source/, target/ and test/: testing." in capsys.readouterr().err
+
+
+def test_a_patient_in_both_source_and_test_is_a_warning(copy, opened, capsys):
+    for part in ("images", "labels"):
+        (copy / "test" / part / "test-00.nii.gz").rename(copy / "test" / part / "source-00.nii.gz")
+    assert "source-00" in opened(copy).study.scored.headers
+    assert "Warning: in both source/ and test/, which flatters the scores: source-00." in capsys.readouterr().err
+
+
+def test_a_label_cropped_to_its_extent_scores_the_same(copy, opened):
+    for path in (copy / "test" / "labels").glob("*.nii.gz"):
+        image = nib.load(path)
+        (box,) = ndimage.find_objects(np.asarray(image.dataobj))
+        nib.save(image.slicer[box], path)
+    cropped, whole = (compare(opened(*folder), ["bn"]) for folder in ([copy], []))
+    assert cropped.markdown().split("Data:")[0] == whole.markdown().split("Data:")[0]
+
+
+def test_the_plane_decides_the_slices_and_the_run(opened, study):
+    default, coronal = opened(), opened(plane="coronal")
+    _, rows, count = nib.load(study / "test" / "images" / "test-00.nii.gz").shape
+    assert len(default.study.scored.slices) == 2 * count and len(coronal.study.scored.slices) == 2 * rows
+    assert default.output.run != coronal.output.run
+
+
+def test_claims_are_not_drawn_from_a_table_that_was_edited(opened):
+    experiment = opened()
+    compare(experiment, ["bn"]).save(experiment.output)
+    (experiment.output.folder / "table1.csv").write_text("method;mode;dice\nRSA;batch;99,9\n")
+    first = check_claims(experiment).rows[0]
+    assert first["verdict"] == "not tested" and "table1.csv was changed" in first["evidence"]
 
 
 def test_a_method_of_one_function_gets_a_row(opened, monkeypatch):
@@ -184,7 +284,7 @@ def test_the_claims_hold_on_the_papers_table_1_and_fall_with_rsa(opened):
             for mode in ("", "batch", "centralized")
             if (cells := published_method(stand_in if name == "rsa" else name, mode))
         ]
-        Table("table1", "", "", [], columns, rows).save(experiment.out)
+        Table("table1", "", "", [], columns, rows).save(experiment.output)
         return {row["claim"]: row["verdict"] for row in check_claims(experiment).rows if row["table"] == "1"}
 
     assert set(verdicts("rsa").values()) == {"held"}

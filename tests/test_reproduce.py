@@ -12,12 +12,14 @@ import pytest
 from papermill import inspect_notebook
 
 import rsa
+from rsa.core.files import files_under
+from rsa.core.outputs import Output
 from rsa.methods import METHODS
 from rsa.paper.ablation import ablate
 from rsa.paper.comparison import compare
 from rsa.paper.experiment import open_experiment
 from rsa.verbs import cli
-from rsa.verbs.reproduce import NOTEBOOKS, run_notebook
+from rsa.verbs.reproduce import NOTEBOOKS, files_made_by, run_notebook
 
 EXPERIMENTS = Path(__file__).parents[1] / "nbs" / "experiments"
 
@@ -36,7 +38,16 @@ def lines(path):
 def test_every_notebook_takes_the_same_parameters_and_defines_no_logic():
     assert {path.stem for path in EXPERIMENTS.glob("*.ipynb")} == set(NOTEBOOKS)
     for path in EXPERIMENTS.glob("*.ipynb"):
-        assert list(inspect_notebook(str(path))) == ["study", "out", "profile", "seeds", "overwrite", "settings"]
+        assert list(inspect_notebook(str(path))) == [
+            "study",
+            "out",
+            "profile",
+            "seeds",
+            "classes",
+            "plane",
+            "overwrite",
+            "settings",
+        ]
         code = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
         assert not any(word in code for word in ("def ", "class ", "nbdev", "fastcore"))
 
@@ -45,7 +56,9 @@ def test_one_command_writes_every_table_and_figure(results):
     tables, pictures = ["table1", "table2", "table3", "table4", "claims"], ["figure1", "figure2"]
     expected = {f"{name}.{kind}" for name in tables for kind in ("csv", "md", "tex")}
     expected |= {f"{name}.{kind}" for name in pictures + tables[1:4] for kind in ("png", "pdf")}
-    assert {path.name for path in results.iterdir()} == expected | {"run.json", "notebooks"}
+    assert {path.name for path in results.glob("[!.]*")} == expected | {"run.json", "notebooks"}
+    announced = {results / file for name in tables + pictures for file in files_made_by(name)}
+    assert announced == set(files_under(results)) - {results / "run.json"}
     assert {path.stem for path in (results / "notebooks").iterdir()} == {*tables, *pictures}
     assert "image/png" in (results / "notebooks" / "figure2.ipynb").read_text("utf-8")
 
@@ -65,7 +78,7 @@ def test_table1_has_every_row_and_marks_the_papers_figures_as_other_data(results
     ("title", "made"), [("RSA", "adapted"), ("RSA+", "plus_adapted"), ("RSA+ source-only", "plus_bundle")]
 )
 def test_a_row_is_what_the_four_verbs_give(results, study, title, made, request):
-    (row,) = (each for each in lines(results / "table1.csv") if each["method"] == title and each["mode"] != "batch")
+    (row,) = (row for row in lines(results / "table1.csv") if row["method"] == title and row["mode"] != "batch")
     scores = rsa.evaluate(rsa.segment(request.getfixturevalue(made), study / "test"), study / "test")
     figures = [scores.slice.dice, scores.slice.assd, scores.slice.false_alarms, scores.patient.dice]
     assert [float(row[key]) for key in ("dice", "assd", "false_alarms", "patient_dice")] == pytest.approx(figures, 1e-5)
@@ -83,7 +96,7 @@ def test_a_second_run_trains_and_generates_nothing(results, no_training, monkeyp
     monkeypatch.setattr("rsa.core.store.save_tensors", lambda _, path: pytest.fail(f"{path.name} was made again"))
     monkeypatch.setattr("diffusers.DDIMScheduler.step", lambda *_, **__: pytest.fail("generated again"))
     experiment = open_experiment(None, results, "smoke")
-    for table in (compare(experiment), *(ablate(experiment, each) for each in ("t_r", "t_un", "n"))):
+    for table in (compare(experiment), *(ablate(experiment, setting) for setting in ("t_r", "t_un", "n"))):
         assert table.csv() == (results / f"{table.name}.csv").read_text("utf-8")
 
 
@@ -106,7 +119,7 @@ def test_plain_papermill_gives_the_same_table(results, tmp_path):
 
 
 def test_a_study_folder_and_settings_reach_the_notebook(results, study):
-    changes = {"sweep_rates": (1e-3,), "stream_epochs": 1}
+    changes = {"sweep_rates": (1e-3,), "stream_steps": 1, "fsm_steps": 1}
     out = rsa.reproduce(study, results.with_name("swept"), profile="smoke", only="sweep", **changes)
     rows = lines(out / "sweep.csv")
     assert {row["data"] for row in rows} == {study.name} and len(rows) == 15 and "dice_at_0.001" in rows[0]
@@ -129,7 +142,63 @@ def test_a_different_run_needs_overwrite_and_then_leaves_nothing_stale(results, 
     assert "different run" in refusal("reproduce", "--out", out, "--profile", "smoke", "--seeds", 2)
     assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
     open_experiment(None, out, "smoke", seeds=2, overwrite=True)
-    assert sorted(path.name for path in out.rglob("*.*")) == ["notes.md", "run.json"]
+    assert [path.name for path in files_under(out)] == ["notes.md", "run.json"]
+
+
+@pytest.mark.parametrize("name", ["table1.csv", "claims.md", "notebooks/table1.ipynb"])
+def test_an_edited_result_is_refused_before_any_notebook_runs(name, results, tmp_path, refusal):
+    out = shutil.copytree(results, results.with_name(tmp_path.name))
+    (out / name).write_text("edited")
+    assert f"{name} was changed" in refusal("reproduce", "--out", out, "--profile", "smoke", "--only", "table1")
+    assert (out / name).read_text() == "edited"
+
+
+def test_overwrite_replaces_an_edited_result_but_nobody_elses_file(results, refusal):
+    out = shutil.copytree(results, results.with_name("edited"))
+    for name in ("claims.md", "table2.md", "sweep.csv"):
+        (out / name).write_text("mine")
+    command = ["reproduce", "--out", str(out), "--profile", "smoke", "--overwrite", "--only"]
+    assert "no record of writing it" in refusal(*command, "sweep")
+    assert cli.main([*command, "claims"]) == 0
+    assert (out / "claims.md").read_bytes() == (results / "claims.md").read_bytes()
+    assert (out / "table2.md").read_text() == (out / "sweep.csv").read_text() == "mine"
+
+
+def test_the_results_of_the_first_release_are_kept_until_overwrite(results, refusal, no_training):
+    out = results.with_name("released")
+    (out / "notebooks").mkdir(parents=True)
+    record = {"run": "0" * 32, "slices": {"source": 56}, "versions": {"rsa": "0.1.0"}, "settings": {"gone": {"x": 1}}}
+    (out / "run.json").write_text(json.dumps(record))
+    for name in ("table1.csv", "figure2.png", "notebooks/table1.ipynb", "notes.md"):
+        (out / name).write_text("old")
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    message = refusal("reproduce", "--out", out, "--profile", "smoke", "--only", "claims")
+    assert "an earlier release" in message and "--overwrite" in message
+    assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
+    open_experiment(None, out, "smoke", overwrite=True)
+    assert [path.name for path in files_under(out)] == ["notes.md", "run.json"]
+
+
+def test_results_go_neither_in_the_study_nor_in_a_bundle(study, bundle, tmp_path, refusal):
+    (tmp_path / "link").symlink_to(study)
+    for home, out, cause in [
+        (study, study / "results", "part of the input"),
+        (study, tmp_path / "link" / "test" / "results", "part of the input"),
+        (bundle.folder, bundle.folder / "results", "is a bundle"),
+        (bundle.folder, bundle.folder, "is a bundle"),
+    ]:
+        before = set(home.rglob("*"))
+        assert cause in refusal("reproduce", study, "--out", out, "--profile", "smoke", "--overwrite")
+        assert set(home.rglob("*")) == before
+
+
+def test_a_damaged_phantom_in_the_work_folder_is_made_again(tmp_path):
+    first = open_experiment(None, tmp_path / "out", "smoke", protocol_phantom_patients=1)
+    (path,) = tmp_path.glob("rsa-work/phantom-*/test/images/*.nii.gz")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:4096] + bytes(4096) + whole[8192:])
+    assert open_experiment(None, tmp_path / "out", "smoke", protocol_phantom_patients=1).output.run == first.output.run
+    assert path.read_bytes() == whole
 
 
 @pytest.mark.parametrize(
@@ -139,6 +208,7 @@ def test_a_different_run_needs_overwrite_and_then_leaves_nothing_stale(results, 
         ("--seeds 0", "from 1"),
         ("--set ablation_t_r_values=0.1,2", "ablation_t_r_values"),
         ("--profile fast", "unknown profile"),
+        ("--profile smoke --set protocol_phantom_patients=1 --classes liver=7", "value 7"),
         ("nowhere", "is not a study"),
     ],
 )
@@ -160,4 +230,5 @@ def test_a_bug_or_a_dead_kernel_is_named_too(code, cause, tmp_path):
     notebook.cells[2:] = [nbformat.v4.new_code_cell(code)]
     nbformat.write(notebook, tmp_path / "broken.ipynb")
     with pytest.raises(rsa.RSAError, match=f"broken failed: .*{cause}"):
-        run_notebook(tmp_path / "broken.ipynb", tmp_path / "done.ipynb", {"seeds": 1})
+        run_notebook(tmp_path / "broken.ipynb", Output(tmp_path / "out", "results"), {"seeds": 1})
+    assert code in (tmp_path / "out" / "notebooks" / "broken.ipynb").read_text("utf-8")

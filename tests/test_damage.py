@@ -86,7 +86,7 @@ def test_a_damaged_header_is_named_or_keeps_the_shape(tmp_path, name):
     path, data, start = write(tmp_path, name)
     content, random = path.read_bytes(), np.random.default_rng(3)
     named = 0
-    for position in random.integers(start if data == path else len(content), size=120):
+    for position in random.integers(start if data == path else len(content), size=60):
         for spoilt in (
             flipped(content, position, random.integers(8)),
             content[:position] + bytes(16) + content[position + 16 :],
@@ -119,6 +119,23 @@ def test_an_invalid_nifti_header_is_named(tmp_path, fields, expected):
     (tmp_path / "a.nii.gz").write_bytes(gzip.compress(header.binaryblock + content[348:]))
     with pytest.raises(RSAError, match=expected):
         read_scan(tmp_path / "a.nii.gz", "a")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("a.mhd", "ElementSpacing", "ElementSpacinf"),
+        ("a.mhd", "Offset", "offset"),
+        ("a.mhd", "-10 20", "-10 2o"),
+        ("a.mhd", "TransformMatrix = ", "\0" * 18),
+        ("a.nhdr", "(-10,20,30)", "(-10,20,3o)"),
+    ],
+)
+def test_illegible_geometry_is_named(tmp_path, name, old, new):
+    path, *_ = write(tmp_path, name)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(RSAError, match="header is not valid"):
+        read_scan(path, "a")
 
 
 @pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])

@@ -6,6 +6,7 @@
 __all__ = ['ITK_SUFFIXES', 'data_file', 'ItkFile', 'open_itk']
 
 # %% ../../nbs/data/15_itk.ipynb #abc432b6
+import difflib
 import gzip
 import os
 import re
@@ -21,6 +22,19 @@ from ..core.messages import RSAError
 from .damage import as_declared, inflated, pieces
 from .scans import LPS_TO_RAS, Array
 
+# %% ../../nbs/data/15_itk.ipynb #fc971393
+_META_GEOMETRY = ("ElementSpacing", "TransformMatrix", "Offset")
+_GEOMETRY = (*map(str.lower, _META_GEOMETRY), "position", "origin", "spacedirections", "spaceorigin", "spacings")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|none", re.IGNORECASE)
+
+
+def _require_legible(name: str, key: str, value: str) -> None:
+    resembled = difflib.get_close_matches(name[:40], _META_GEOMETRY, cutoff=0.8)
+    if resembled and name != resembled[0] and len(name) <= len(resembled[0]) + 1:
+        raise RSAError(f"its header is not valid: it has {name!r} for {resembled[0]}")
+    if key in _GEOMETRY and not all(map(_NUMBER.fullmatch, re.findall(r"[^ \t(),]+", value) or [""])):
+        raise RSAError(f"its header is not valid: its {name} is {value[:80]!r}")
+
 # %% ../../nbs/data/15_itk.ipynb #6838f34a
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 _LONGEST_HEADER = 2**22
@@ -34,12 +48,16 @@ def _header(path: Path) -> tuple[dict[str, str], int]:
     """The fields of a header, by their names in lower case and without spaces, and its length in bytes."""
     fields: dict[str, str] = {}
     with path.open("rb") as file:
-        while "elementdatafile" not in fields and file.tell() < _LONGEST_HEADER:
-            line = file.readline(_LONGEST_HEADER)
-            if not line or (_is_nrrd(path) and not line.strip(b"\r\n")):
+        while "elementdatafile" not in fields:
+            line = file.readline(_LONGEST_HEADER).decode(errors="replace")
+            if not line or (_is_nrrd(path) and not line.strip("\r\n")):
                 break
-            name, *value = re.split(":(?!=)" if _is_nrrd(path) else "[=:]", os.fsdecode(line), maxsplit=1)
-            fields[re.sub(r"\s", "", name).lower()] = "".join(value).strip()
+            if "\0\0" in line or file.tell() > _LONGEST_HEADER:
+                raise RSAError("its header is not valid: it is not text")
+            name, *rest = re.split(":(?!=)" if _is_nrrd(path) else "[=:]", line, maxsplit=1)
+            key, value = re.sub(r"\s", "", name).lower(), "".join(rest).strip(" \t\r\n")
+            _require_legible(name.strip(" \t"), key, value)
+            fields[key] = value
         return fields, file.tell()
 
 # %% ../../nbs/data/15_itk.ipynb #6bf74d1a
@@ -90,9 +108,9 @@ def _quietly() -> Iterator[None]:
                 os.dup2(nowhere.fileno(), number)
             yield
         except RuntimeError as error:
-            cause = re.sub(r"^.*(ERROR|\(0x\w+\)|\[nrrd\] \w+): ", "", str(error).strip().splitlines()[-1])
-            said = f" ({cause[:120]!a})" if "[nrrd]" in str(error) or "ERROR" in cause else ""
-            raise RSAError(f"its header is not valid, or does not fit its data{said}") from error
+            causes = re.findall(r"\[nrrd\] \w+: ([ -~]{1,120})", str(error))
+            cause = f" ({causes[-1]})" if causes else ""
+            raise RSAError(f"its header is not valid, or does not fit its data{cause}") from error
         finally:
             for number, copy in terminal.items():
                 os.dup2(copy, number)

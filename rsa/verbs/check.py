@@ -14,7 +14,8 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ from ..data.grid import geometry_remarks, has_placeholder_geometry, pixel_size
 from ..data.intensity import intensity_remarks
 from ..data.labels import on_grid_of, other_transform
 from ..data.pictures import colour_name, telling_slices, thumbnail
-from ..data.planes import Slicing, as_plane
+from ..data.planes import Plane, Slicing, as_plane, reference_for
 from ..data.scans import Array, Scan, plane_name, reoriented, voxel_size
 from ..data.volumes import is_volume
 from ..data.writing import input_paths
@@ -73,7 +74,7 @@ def _remarks(scan: Scan, spacing: float | None) -> list[str]:
 
 # %% ../../nbs/verbs/05_check.ipynb #dc69da19
 def _digest(scan: Scan) -> str:
-    sample = np.nan_to_num(reoriented(scan)[:, ::4, ::4].astype(np.float32))
+    sample = np.nan_to_num(reoriented(replace(scan, slicing=Slicing()))[:, ::4, ::4].astype(np.float32))
     return hashlib.sha256(sample.tobytes()).hexdigest() if sample.min() < sample.max() else ""
 
 # %% ../../nbs/verbs/05_check.ipynb #dc6d7b01
@@ -171,18 +172,28 @@ class Inspected:
         lines += [f"not used: {sentence}" for sentence in self.unused]
         return [f"{self.name} ({self.layout})", *(f"  {line}" for line in lines)]
 
+# %% ../../nbs/verbs/05_check.ipynb #f744ef33
+def _turned_alike(images: Cohort, plane: Plane) -> Cohort:
+    geometries = []
+    for case in images:
+        with suppress(RSAError):  # which is noted when that case is read
+            scan = images.stored(case, blank=True)
+            geometries.append((scan.affine, scan.voxels.shape))
+    return images.sliced(Slicing(plane, reference_for(geometries, plane))) if geometries else images
+
 # %% ../../nbs/verbs/05_check.ipynb #ec983776
 class _Options(NamedTuple):
     sequence: str | int | None
     label: Names
     classes: ClassNames
     spacing: float | None
-    slicing: Slicing
+    plane: Plane
 
 
 def _inspect_all(name: str, scans: Scans, options: _Options) -> Inspected:
     with without_remarks():
-        images = open_cohort(scans, sequence=options.sequence).sliced(options.slicing)
+        images = open_cohort(scans, sequence=options.sequence)
+    images = _turned_alike(images, options.plane)
     labels, faults, unused = None, list(images.faults), [*images.unused, *images.labels_aside]
     try:
         labels = labels_within(scans, options.sequence, options.label, options.classes)
@@ -325,7 +336,7 @@ def check(
         Whether to replace a contact sheet of ours that was changed since.
     """
     as_request(label, classes)  # a slip in these is the command's fault, and no cohort's
-    options = _Options(sequence, label, classes, spacing, Slicing(as_plane(plane)))
+    options = _Options(sequence, label, classes, spacing, as_plane(plane))
     given = [cohort, others] if isinstance(others, str | os.PathLike) else [cohort, *others]
     output = None if out is None else _sheet_folder(Path(out), given, overwrite)
     cohorts, outside = _cohorts_in(given)

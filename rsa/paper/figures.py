@@ -53,7 +53,7 @@ def journey(experiment: Experiment, target: Slice) -> Journey:
     (images,) = generate(models["translator"], [target], settings.target_edges, settings.sampler, seed=0)["images"]
     masks, u = segment_generations(models["segmenter"], images)
     edges = target_edges(target.image, settings.target_edges)
-    return Journey(edges, images / 255, masks, u, choose(images, masks, u, settings.select))
+    return Journey(edges, images / 255, masks, u, choose(images, masks, u, settings.select, len(settings.classes)))
 
 # %% ../../nbs/paper/10_figures.ipynb #977e31ae
 def _fullness(example: Example) -> tuple[int, int]:

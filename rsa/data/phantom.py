@@ -206,7 +206,9 @@ def _holds_scans(folder: Path) -> bool:
 
 def _open_output(out: Location, run: str, overwrite: bool) -> Output:
     folder = output_folder(out)
-    paths = [path for part in (*_COHORTS, "images", "labels") for path in files_under(folder / part)]
+    paths = [
+        path for part in (*_COHORTS, "images", "labels", "imagesTr", "imagesTs") for path in files_under(folder / part)
+    ]
     names = [path.relative_to(folder).as_posix() for path in paths]
     like_ours = [name for name in names if _PHANTOM_FILE.fullmatch(name)]  # an earlier release kept no record
     output = Output(folder, "phantoms", overwrite=overwrite, run=run, unrecorded=like_ours if overwrite else ())

@@ -89,7 +89,7 @@ def _size_warning(taught: Sequence[Figures], name: str, facts: ClassFacts, setti
             f"{least:g} to {most:g} cm³. Unless these patients are known to differ, do not use it."
         )
     share = median(figures["mask_share"] for figures in taught)
-    if share > settings.most_marked:
+    if facts.kind == "lesion" and share > settings.most_marked:
         return f"Adaptation has collapsed: the model marks {share:.0%} of a typical scan as {name}. Do not use it."
     return None
 

@@ -6,7 +6,6 @@
 __all__ = ['DoubtSettings', 'Evidence', 'Finding', 'assess']
 
 # %% ../../nbs/report/02_doubts.ipynb #3fb86db5
-import math
 from typing import NamedTuple
 
 import torch
@@ -60,14 +59,8 @@ def _network_reasons(evidence: Evidence, name: str, limits: DoubtSettings) -> li
         reasons.append(f"Something else looked like {name} too, and was left out.")
     return reasons
 
-# %% ../../nbs/report/02_doubts.ipynb #4e04a4ab
-def _size_reasons(
-    volume_cm3: float, usual_cm3: tuple[float, float] | None, share: float, limits: DoubtSettings
-) -> list[str]:
-    if usual_cm3 is None or math.isnan(volume_cm3):
-        if share > limits.most_marked:
-            return [f"The mask covers {share:.0%} of the scan."]
-        return ["The mask is small enough to be a vessel or noise."] if volume_cm3 < limits.least_cm3 else []
+# %% ../../nbs/report/02_doubts.ipynb #8cf61819
+def _volume_reasons(volume_cm3: float, usual_cm3: tuple[float, float]) -> list[str]:
     least, most = usual_cm3
     if least <= volume_cm3 <= most:
         return []
@@ -75,11 +68,19 @@ def _size_reasons(
     return [f"The mask is {comparison} than any in the source, where the range was {least:g} to {most:g} cm³."]
 
 
+def _size_reasons(volume_cm3: float, share: float, limits: DoubtSettings) -> list[str]:
+    if share > limits.most_marked:
+        return [f"The mask covers {share:.0%} of the scan."]
+    if volume_cm3 < limits.least_cm3:
+        return ["The mask is small enough to be a vessel or noise."]
+    return []
+
+# %% ../../nbs/report/02_doubts.ipynb #4e04a4ab
 def _shape_reasons(measures: Measures, facts: ClassFacts, name: str, is_volume: bool) -> list[str]:
     (fewest, most), reasons = facts.pieces, []
-    if measures.regions > most:
+    if measures.regions > most and (is_volume or facts.kind == "lesion"):
         reasons.append(f"The mask is in {measures.regions} separate pieces.")
-    if measures.regions < fewest and facts.kind == "organ" and is_volume:
+    if measures.regions < fewest and is_volume and facts.kind == "organ":
         reasons.append(f"The mask has only {measures.regions} of the {fewest} pieces that every source scan had.")
     if measures.cut_off and not facts.reaches_edge:
         reasons.append(f"The mask reaches the edge of the scan, so the {name} may be larger.")
@@ -98,9 +99,11 @@ def assess(prediction: Prediction, channel: int, measures: Measures, guessed_siz
     name, facts = settings.classes[channel].name, settings.facts[channel]
     evidence, is_volume, reasons = _evidence(prediction, channel), len(prediction.tumour) > 1, []
     if measures.regions:
-        usual_cm3 = facts.volume_cm3 if is_volume else None
         reasons += _network_reasons(evidence, name, settings.doubt)
-        reasons += _size_reasons(measures.volume_cm3, usual_cm3, evidence.share, settings.doubt)
+        if facts.volume_cm3 and is_volume:
+            reasons += _volume_reasons(measures.volume_cm3, facts.volume_cm3)
+        elif facts.kind == "lesion":
+            reasons += _size_reasons(measures.volume_cm3, evidence.share, settings.doubt)
         reasons += _shape_reasons(measures, facts, name, is_volume)
     elif facts.always_present or evidence.peak > 0.5:
         reasons.append(f"No {name} was found; the highest probability anywhere was {evidence.peak:.2f}.")

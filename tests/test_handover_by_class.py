@@ -11,6 +11,7 @@ import torch
 
 import rsa
 from rsa.contract import Prediction
+from rsa.data.phantom import patient
 from rsa.data.scanner import write_series
 from rsa.methods import METHODS
 from rsa.verbs import cli
@@ -47,9 +48,11 @@ def test_adapt_carries_the_classes_and_facts_on_and_reports_each_class(home):
     assert labels == {"background": 0, "<b>VS": [1], "cochlea": [2]}
 
 
-def test_a_class_that_no_label_shows_is_refused(home, tmp_path, refusal, no_training):
-    command = ("train", home / "study/source", "--out", tmp_path / "b", "--profile", "smoke")
-    assert "liver" in refusal(*command, "--classes", "tumour=1", "liver=7")
+def test_a_class_too_small_for_the_grid_is_refused(tmp_path, no_training):
+    scan, label = patient("ana", "ceT1")
+    label.voxels[3, 3, 3] = 2
+    with pytest.raises(rsa.RSAError, match="marks a speck"):
+        rsa.train([scan], tmp_path / "bundle", labels=[label], classes=["tumour=1", "speck=2"], profile="smoke")
 
 
 def test_masks_table_page_and_seg_agree_class_by_class(home, tmp_path, monkeypatch):

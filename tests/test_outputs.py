@@ -293,7 +293,8 @@ def test_the_other_commands_keep_out_of_inputs_bundles_and_real_studies(study, b
         for place in (source, source / "inner"):
             assert "is a bundle" in refusal(*command, "--out", place, "--overwrite")
     assert "part of the input" in refusal("convert", dicom, "--out", dicom / "cohort", "--overwrite")
-    assert "part of the input" in refusal("reproduce", real, "--out", real / "results", "--overwrite")
+    assert "part of the input" in refusal("reproduce", study, "--out", study / "results", "--profile", "smoke")
+    assert not (study / "rsa-work").exists()
     for place in (real, real / "target", real / "target/images", scans):
         refusal("phantom", "--patients", 1, "--out", place, "--overwrite")
     assert "no record of writing" in refusal("convert", dicom / "ana", "--out", other_ana(tmp_path), "--overwrite")

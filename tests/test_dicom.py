@@ -57,19 +57,32 @@ def test_names_depth_copies_and_strays_change_nothing(tmp_path):
     assert same(open_cohort(tmp_path)["ana"], scan)
 
 
-def test_lossless_jpeg_and_files_without_a_preamble_are_read(tmp_path):
-    scan, _ = small()
-    first, second, *_ = write_series(scan, tmp_path)
+def as_lossless_jpeg(path):
     reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.ImageWriter()
-    reader.SetFileName(str(first))
+    reader.SetFileName(str(path))
     assert reader.Read()
     change.SetTransferSyntax(gdcm.TransferSyntax(gdcm.TransferSyntax.JPEGLosslessProcess14_1))
     change.SetInput(reader.GetImage())
     assert change.Change()
-    writer.SetFileName(str(first))
+    writer.SetFileName(str(path))
     writer.SetFile(reader.GetFile())
     writer.SetImage(change.GetOutput())
-    assert writer.Write() and pydicom.dcmread(first).file_meta.TransferSyntaxUID.is_compressed
+    assert writer.Write() and pydicom.dcmread(path).file_meta.TransferSyntaxUID.is_compressed
+
+
+def test_a_jpeg_that_misstates_its_size_is_named_and_crashes_no_decoder(tmp_path, refusal):
+    path = write_series(small()[0], tmp_path / "in")[-1]
+    as_lossless_jpeg(path)
+    content = bytearray(path.read_bytes())
+    content[content.index(b"\xff\xc3") + 6] ^= 32
+    path.write_bytes(content)
+    assert path.name in refusal("convert", tmp_path / "in", "--out", tmp_path / "out")
+
+
+def test_lossless_jpeg_and_files_without_a_preamble_are_read(tmp_path):
+    scan, _ = small()
+    first, second, *_ = write_series(scan, tmp_path)
+    as_lossless_jpeg(first)
     bare = pydicom.Dataset(pydicom.dcmread(second))
     second.unlink()
     bare.save_as(tmp_path / "bare", implicit_vr=ImplicitVRLittleEndian.is_implicit_VR, little_endian=True)

@@ -80,7 +80,7 @@ def test_what_is_not_the_scan_is_passed_over_and_said(tmp_path, capsys, extra):
     write_series(SCAN, tmp_path / "in", "t2 bloc", SeriesNumber=2)
     EXTRAS[extra](tmp_path / "in" / "extra", SeriesNumber=99)
     image, _, log = converted(tmp_path, capsys)
-    assert np.array_equal(image, SCAN.voxels) and "Not used, being" in log and "ana series 99" in log
+    assert np.array_equal(image, SCAN.voxels) and "Passed over" in log and "ana series 99" in log
     assert same(open_cohort(tmp_path / "in")["ana"], SCAN) and "ana series 99" in capsys.readouterr().err
 
 

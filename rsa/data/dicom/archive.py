@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ...core.messages import RSAError
+from ...core.messages import RSAError, say
 from ..choices import Request, choose_named
 from ..classes import TUMOUR, Classes
 from .choice import Remark, choose_series, sentences
@@ -22,17 +22,20 @@ from .survey import DAMAGED, Archive, survey
 # %% ../../../nbs/data/dicom/08_archive.ipynb #b45b9177
 def other_files(archive: Archive) -> list[Remark]:
     """Remarks on the files that are neither scans nor drawings."""
-    return [Remark(f"Not used, being {kind.removesuffix(' Storage')}", str(path)) for kind, path in archive.others]
+    return [Remark(f"Passed over ({kind.removesuffix(' Storage')})", str(path)) for kind, path in archive.others]
 
 
 def account_for(drawings: Collection[Drawing], labels: Collection[tuple[str, Outlined]]) -> list[Remark]:
-    """Remarks on the labels of some cases, and on each of the drawings that they do not use."""
-    remarks: list[Remark] = []
+    """Say what is odd about the labels of some cases, and return remarks on the drawings that they do not use."""
+    odd: list[Remark] = []
     used: set[Path] = set()
     for case, label in labels:
         own, sources = remarks_on(label, case)
-        remarks += own
+        odd += own
         used |= {drawing.path for drawing in sources}
+    for sentence in sentences(odd):
+        say(sentence)
+    remarks = []
     fitting = {link.drawing.path for _, label in labels for link in label.links}
     for path, drawing in {drawing.path: drawing for drawing in drawings if drawing.path not in used}.items():
         if drawing.fault:

@@ -50,7 +50,11 @@ def sentences(remarks: Sequence[Remark]) -> list[str]:
 def _drawbacks(series: Series) -> list[str]:
     """Why a series may not be the scan, the weightiest reason first. A reason that does not hold is empty."""
     few = max(len(series.planes), len(series.paths)) <= 3
-    return [series.aside, "only a few images" if few else "", "not MR" if series.modality != "MR" else ""]
+    return [
+        series.aside,
+        "a series of too few images" if few else "",
+        "CT or the like, beside MR" if series.modality != "MR" else "",
+    ]
 
 
 def _candidates(offered: Sequence[Series], sequence: str | None) -> list[Series]:
@@ -120,7 +124,7 @@ def _why_unused(series: Series, cases: Sequence[Series]) -> str:
         return "a copy of another series"
     shared = {drawback for used in cases for drawback in _drawbacks(used)}
     reasons = [drawback for drawback in _drawbacks(series) if drawback and drawback not in shared]
-    return reasons[0] if reasons else "not the series that was chosen"
+    return reasons[0] if reasons else "another series was chosen"
 
 # %% ../../../nbs/data/dicom/06_choice.ipynb #ba1e5692
 def choose_series(
@@ -139,7 +143,7 @@ def choose_series(
     chosen = list(cases.values())
     undecided = {path for series in chosen if not series.planes for path in series.paths}
     unused = [series for series in offered if series not in chosen and series.paths[0] not in undecided]
-    headings = [f"Not used, being {_why_unused(series, chosen)}" for series in unused]
+    headings = [f"Passed over, as {_why_unused(series, chosen)}" for series in unused]
     return Choice(
         cases, [Remark(why, f"{patient} {_described(series)}") for why, series in zip(headings, unused, strict=True)]
     )

@@ -6,6 +6,8 @@
 __all__ = ['Plane', 'frame_value', 'planes_of', 'by_position', 'affine_of', 'pixels_of', 'Series']
 
 # %% ../../../nbs/data/dicom/02_series.ipynb #f3dc953b
+import re
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydicom
 from pydicom.dataset import Dataset
+from pydicom.encaps import generate_frames
 from pydicom.pixels.utils import get_expected_length
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom.uid import ImplicitVRLittleEndian, JPEGTransferSyntaxes
 
 from ...core.messages import RSAError
 from .headers import damaged, discreetly
@@ -123,20 +126,25 @@ def affine_of(planes: Sequence[Plane], case: str) -> Array:
     steps = np.median([plane.steps for plane in planes], axis=0)
     return LPS_TO_RAS @ np.vstack([np.column_stack([*steps, step, origins[0]]), [0, 0, 0, 1]])
 
-# %% ../../../nbs/data/dicom/02_series.ipynb #1e9ebcdb
-def _has_its_length(image: Dataset, path: Path) -> bool:
+# %% ../../../nbs/data/dicom/02_series.ipynb #3ab2ec59
+def _has_its_size(image: Dataset, path: Path) -> bool:
     pixels: Any = image.get_item("PixelData")
+    if image.file_meta.TransferSyntaxUID in JPEGTransferSyntaxes:
+        start_of_frame = rb"(?s)\xff[\xc0-\xcf]\0\x0b." + re.escape(struct.pack(">HH", image.Rows, image.Columns))
+        frames = generate_frames(pixels.value, number_of_frames=int(image.get("NumberOfFrames") or 1))
+        if not all(re.search(start_of_frame, frame) for frame in frames):
+            return False
     if image.file_meta.TransferSyntaxUID.is_compressed:
         return bool(pixels.value_tell + len(pixels.value) + 8 <= path.stat().st_size)  # 8 bytes mark their end
     return bool(len(pixels.value) - get_expected_length(image) <= min(image.Rows, image.Columns))
 
-
+# %% ../../../nbs/data/dicom/02_series.ipynb #1e9ebcdb
 def _stored(path: Path) -> Array:
     """The (frame, row, column) values of a file, with white the highest."""
     with discreetly(f"{damaged(path)}, or compressed in a way that pydicom cannot decode"):
         image = pydicom.dcmread(path, force=True)
         image.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian)
-        if not _has_its_length(image, path):
+        if not _has_its_size(image, path):
             raise RSAError(damaged(path))
         values = image.pixel_array.reshape(int(image.get("NumberOfFrames") or 1), image.Rows, image.Columns)
         lowest = -(2 ** (image.BitsStored - 1)) * image.PixelRepresentation

@@ -94,7 +94,7 @@ def test_a_layout_or_a_dataset_json_names_the_classes(tmp_path):
     for classes, expected in names.items():
         assert [name for name, _ in open_cohort(tmp_path / "moda", "labels", classes=classes).classes] == expected
     save(tmp_path / "own/labels/a.nii", [1, 2])
-    (tmp_path / "own/dataset.json").write_text(json.dumps({"labels": {"background": 0, "liver": 1, "spleen": 2}}))
+    (tmp_path / "own/dataset.json").write_text(json.dumps({"labels": {"background": 0, "liver": 1, "spleen": "2"}}))
     for folder in ("own", "own/labels"):
         assert open_cohort(tmp_path / folder, "labels", classes="all").classes == (("liver", (1,)), ("spleen", (2,)))
 
@@ -222,6 +222,13 @@ def test_masks_bring_their_classes_and_are_matched_by_name(tmp_path):
         "mass": 100,
     }
     assert rsa.evaluate(masks, save(tmp_path / "other/a.nii", [7, 8]), classes="mass=7 ear=8").patient.dice == 100
+
+
+def test_cohorts_that_were_opened_with_a_choice_keep_it(tmp_path):
+    masks, labels = save(tmp_path / "m/a.nii", [1, 2]), save(tmp_path / "l/a.nii", [1, 2])
+    assert rsa.evaluate(masks, open_cohort(labels, "labels", classes="all")).classes["class 2"].patient.dice == 100
+    assert rsa.evaluate(open_cohort(masks, "labels", label=2), labels, label=2).patient.dice == 100
+    assert rsa.evaluate(open_cohort(masks, "labels", label=1), labels, label=2).patient.dice == 0
 
 
 def test_check_counts_each_class(tmp_path):

@@ -1,6 +1,8 @@
 """Damaged files, in every format but DICOM: named wherever the format can tell, and never a traceback."""
 
 import gzip
+import os
+import sys
 
 import nibabel as nib
 import numpy as np
@@ -135,6 +137,13 @@ def test_illegible_geometry_is_named(tmp_path, name, old, new):
     path, *_ = write(tmp_path, name)
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(RSAError, match="header is not valid"):
+        read_scan(path, "a")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow only text in a file's name")
+def test_a_name_that_is_no_text_is_named(tmp_path):
+    path = write(tmp_path, "a.mha")[0].rename(tmp_path / os.fsdecode(b"caf\xe9.mha"))
+    with pytest.raises(RSAError, match="rename it"):
         read_scan(path, "a")
 
 

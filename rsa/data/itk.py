@@ -154,6 +154,8 @@ def open_itk(path: Path) -> ItkFile:
     import SimpleITK as sitk  # which takes a while, and which most cohorts do not need
 
     data_file(path)
+    if re.search("[\ud800-\udfff]", str(path)):  # bytes that are no text, on which ITK ends the whole process
+        raise RSAError("its name, or its folder's, is not valid UTF-8; rename it")
     reader: Any = sitk.ImageFileReader()
     reader.SetImageIO("NrrdImageIO" if _is_nrrd(path) else "MetaImageIO")
     reader.SetFileName(str(path))

@@ -151,5 +151,6 @@ def on_grid_of(scan: Scan, label: Scan) -> Scan:
 
 
 def require_same_grid(scan: Scan, label: Scan) -> None:
-    """Refuse a label that does not lie on its scan's grid."""
-    on_grid_of(scan, label)
+    """Refuse a label that does not lie on its scan's grid, or does not fill it."""
+    if on_grid_of(scan, label).voxels.size != label.voxels.size:
+        raise RSAError(f"the label of {scan.case} has shape {label.voxels.shape}, and its scan {scan.voxels.shape}")

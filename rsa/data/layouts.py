@@ -109,7 +109,7 @@ class Declared(BaseModel):
     def regions(self) -> Regions:
         regions: dict[str, tuple[int, ...]] = {}
         for key, entry in self.labels.items():
-            name, values = (entry, key) if isinstance(entry, str) else (key, entry)
+            name, values = (entry, key) if isinstance(entry, str) and key.isdecimal() else (key, entry)
             regions[name] = regions.get(name, ()) + (values if isinstance(values, tuple) else (int(values),))
         return {name: values for name, values in regions.items() if all(values) and name != "ignore"}
 

@@ -111,25 +111,35 @@ def _made_for(masks: Cohort, given: Scans) -> Classes:
         return tuple(Class(name, values) for name, values in masks.regions.items())
     return () if masks.classes == TUMOUR else masks.classes
 
+# %% ../../nbs/verbs/04_evaluate.ipynb #3280c56c
+def _classes_in_masks(made_for: Classes, labels: Cohort, picked: Sequence[int], held: set[int]) -> Classes:
+    """The labels' classes, with the values that they have in the masks. `picked` are the values of `--label`."""
+    is_tumour = [name for name, _ in labels.classes] == ["tumour"]
+    if is_tumour and len(made_for) < 2 and len(held) < 2:  # a mask of one tumour, whatever values it was learnt from
+        return (Class("tumour", tuple(held) or (1,)),)
+    if picked:
+        return (Class("tumour", tuple(picked)),)
+    named = {name.casefold(): values for name, values in made_for}
+    return tuple(Class(name, named.get(name.casefold(), values)) for name, values in labels.classes)
+
 # %% ../../nbs/verbs/04_evaluate.ipynb #e44482f8
 def _read_like(masks: Cohort, made_for: Classes, labels: Cohort, by_label: bool) -> Cohort:
     """The masks, with the classes of the labels in the same order."""
     if not by_label and all(isinstance(entry, Structured) for entry in masks.entries.values()):
         return with_classes(masks, as_request(classes=labels.classes), Path("the masks"))
-    picked = labels.reading.becomes if labels.reading else None
-    if by_label and not picked:
+    picked = list(labels.reading.becomes or ()) if by_label and labels.reading else []
+    if masks.reading and masks.reading.becomes:  # their classes were chosen when they were opened
+        held, reading = set(masks.reading.becomes.values()), masks.reading
+    elif by_label and not picked:
         return replace(masks, classes=TUMOUR, reading=Reading())
-    held = values_in(masks)
-    if len(made_for) < 2 and len(held) < 2 and (by_label or [name for name, _ in labels.classes] == ["tumour"]):
-        return replace(masks, classes=TUMOUR, reading=Reading())
-    named = {name.casefold(): values for name, values in made_for}
-    classes = tuple(Class(name, named.get(name.casefold(), values)) for name, values in labels.classes)
-    if by_label and picked:
-        classes = (Class("tumour", tuple(picked)),)
+    else:
+        held = values_in(masks)
+        reading = Reading({value: value for value in held if value > 0})
+    classes = _classes_in_masks(made_for, labels, picked, held)
     unscored = held - {value for structure in classes for value in structure.values}
     if unscored:
         say(f"The masks also have the value {shown(unscored)}, which is in no class that is scored.")
-    return replace(masks, classes=classes, reading=Reading({value: value for value in held}))
+    return replace(masks, classes=classes, reading=reading)
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #cbd423c1
 def _score_case(case: str, masks: Cohort, labels: Cohort, spacing: float | None) -> tuple[list[ScanScores], bool]:
@@ -179,11 +189,11 @@ def evaluate(
     truths = named_like(open_cohort(labels, "labels", sequence, label, classes), predicted).sliced(slicing)
     _require_apart(predicted, truths)
     require_pairs(predicted, truths, "mask")
-    predicted = _read_like(predicted, made_for, truths, by_label=not classes).sliced(slicing)
+    by_label = not classes and truths.classes == TUMOUR
+    predicted = _read_like(predicted, made_for, truths, by_label).sliced(slicing)
     judged = in_threads(lambda case: _score_case(case, predicted, truths, spacing), predicted)
     scores, in_pixels = zip(*progress(judged, "evaluate", len(predicted)), strict=True)
-    if any(in_pixels):
-        say(
-            f"Labels with placeholder geometry ({sum(in_pixels)}) have their distances in pixels, not mm; see --spacing."
-        )
+    unsized = sum(in_pixels)
+    if unsized:
+        say(f"Labels with placeholder geometry ({unsized}) have their distances in pixels, not mm; see --spacing.")
     return _gathered(dict(zip(predicted, scores, strict=True)), truths.classes)

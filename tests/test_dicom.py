@@ -236,7 +236,7 @@ def test_no_header_text_reaches_a_log_a_report_or_a_bundle(study, plus_bundle, t
             (0, "segment", out / "adapted", tmp_path / "in", "--out", out / "masks"),
         ):
             assert cli.main(list(map(str, command))) == status
-    texts = [str([capfd.readouterr(), caplog.text, [str(each.message) for each in caught]]).encode()]
+    texts = [str([capfd.readouterr(), caplog.text, [str(one.message) for one in caught]]).encode()]
     texts += [nib.openers.Opener(path).read() for path in out.rglob("*") if path.is_file()]
     assert len(texts) > 15 and not any(b"Quixote" in text or b"19570412" in text for text in texts)
 
@@ -249,7 +249,7 @@ def test_dicom_gives_the_mask_that_nifti_gives_and_its_seg_reads_back(study, bun
     expected = only(rsa.segment(bundle, scan))
     mask = only(rsa.segment(bundle, folder, tmp_path / "masks", dicom_seg=True))
     assert expected.voxels.any() and np.array_equal(reoriented(mask), reoriented(expected))
-    seg, uids = hd.seg.segread(tmp_path / "masks/dicom-seg/source-00.dcm"), [each.SOPInstanceUID for each in headers]
+    seg, uids = hd.seg.segread(tmp_path / "masks/dicom-seg/source-00.dcm"), [one.SOPInstanceUID for one in headers]
     if multiframe:
         frames = seg.get_pixels_by_source_frame(uids[0], range(1, 29), assert_missing_frames_are_empty=True)
         frames = np.roll(frames, 2, axis=0)
@@ -282,7 +282,7 @@ def test_the_collections_first_patient_converts_with_no_options(real_dicom, tmp_
 def test_contours_json_as_windows_saves_it_gives_the_same_label(real_dicom, tmp_path):
     path = next(shutil.copytree(real_dicom / "vs-seg-001-t1", tmp_path / "in").rglob("contours.json"))
     path.write_text(json.dumps(json.loads(path.read_text())[::-1], indent=1), "utf-8-sig", newline="\r\n")
-    assert same(*(only(open_cohort(each, "labels")) for each in (tmp_path / "in", real_dicom / "vs-seg-001-t1")))
+    assert same(*(only(open_cohort(one, "labels")) for one in (tmp_path / "in", real_dicom / "vs-seg-001-t1")))
 
 
 @pytest.mark.parametrize(("roi", "cm3"), [("GTV_Mass", 364.8), ("GTV_Edema", 579.3)])
@@ -292,3 +292,20 @@ def test_a_clinical_structure_set_converts(real_dicom, tmp_path, refusal, roi, c
     cohort = rsa.convert(folder, tmp_path / "out", roi=roi)
     assert cubic_mm(only(open_cohort(cohort, "labels"))) == pytest.approx(1000 * cm3, rel=0.02)
     assert same(only(open_cohort(cohort)), by_simpleitk(folder / "STS_001/image", tmp_path))
+
+
+def test_segment_does_the_other_patients_and_lists_each_fault(study, bundle, tmp_path, capsys):
+    scan = open_cohort(study / "source")["source-00"]
+    fields = {"anonymised": {"PatientBirthDate": "***"}, "nameless": {"StudyInstanceUID": ""}}
+    with warnings.catch_warnings(action="ignore"):
+        for case in ("ambiguous", "anonymised", "cut", "nameless"):
+            paths = write_series(replace(scan, case=case), tmp_path / "in" / case, **fields.get(case, {}))
+            if case == "cut":
+                paths[-1].write_bytes(paths[-1].read_bytes()[:300])
+    write_series(replace(scan, case="ambiguous", voxels=scan.voxels // 2), tmp_path / "in" / "ambiguous", "t1")
+    out = tmp_path / "masks"
+    assert cli.main(["segment", str(bundle.folder), str(tmp_path / "in"), "--out", str(out), "--dicom-seg"]) == 1
+    log = capsys.readouterr().err
+    assert all(cause in log for cause in ("--sequence", "t2-027.dcm", "StudyInstanceUID"))
+    assert sorted(path.name for path in out.glob("*.nii.gz")) == ["anonymised.nii.gz", "nameless.nii.gz"]
+    assert [path.name for path in out.glob("dicom-seg/*")] == ["anonymised.dcm"]

@@ -18,7 +18,7 @@ from rsa.verbs.fetch import idc_client, wanted_series
 def test_the_index_gives_the_official_split_and_only_what_is_needed():
     index = idc_client().index
     wanted = wanted_series(index)
-    rows = index[index.SeriesInstanceUID.isin([each.uid for each in wanted])]
+    rows = index[index.SeriesInstanceUID.isin([series.uid for series in wanted])]
     assert Counter(rows.Modality) == {"MR": 484, "RTSTRUCT": 484} and rows.PatientID.nunique() == 242
     scans = rows[rows.Modality == "MR"]
     cohorts = Counter(
@@ -66,7 +66,7 @@ def test_fetch_states_its_terms_resumes_and_makes_a_study(tmp_path, monkeypatch,
     client.failing = set()
     for _ in range(2):
         study = rsa.fetch("vs-seg", tmp_path / "study")
-    assert [len(each) for each in client.asked] == [12, 1]
+    assert [len(uids) for uids in client.asked] == [12, 1]
     assert "Licence: CC BY 4.0" in capsys.readouterr().err
     for name, case, value in (("source", 1, 1), ("target", 1, 2), ("target-validation", 182, 2), ("test", 202, 2)):
         images, labels = (open_cohort(study / name, part) for part in ("images", "labels"))

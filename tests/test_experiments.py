@@ -106,6 +106,7 @@ def test_target_labels_change_no_methods_result(copy, opened):
         (lambda study: (study / "test" / "labels" / "test-00.nii.gz").unlink(), "no label for test-00"),
         (lambda study: shutil.rmtree(study / "source" / "labels"), "no source/labels"),
         (lambda study: (study / "test" / "images" / "test-01.nii.gz").write_bytes(b"no scan"), "test-01"),
+        (lambda study: (study / "test" / "images" / "more").symlink_to("gone"), "broken link"),
         (lambda study: shutil.copytree(study / "target", study / "test", dirs_exist_ok=True), "in both"),
     ],
 )
@@ -241,6 +242,12 @@ def test_claims_are_not_drawn_from_a_table_that_was_edited(opened):
     (experiment.output.folder / "table1.csv").write_text("method;mode;dice\nRSA;batch;99,9\n")
     first = check_claims(experiment).rows[0]
     assert first["verdict"] == "not tested" and "table1.csv was changed" in first["evidence"]
+
+
+def test_a_table_can_be_made_where_gradients_are_switched_off(opened):
+    with torch.no_grad():
+        *_, learnt = compare(opened(tent_learning_rate=0.0123), ["tent"]).rows
+    assert learnt["method"] == "TENT" and not math.isnan(learnt["dice"].mean)
 
 
 def test_a_method_of_one_function_gets_a_row(opened, monkeypatch):

@@ -16,6 +16,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from ..approximation import Approximation, approximate
+from ..core.device import in_turn
 from ..data.slices import Example
 from ..finetune import finetune
 from ..methods import METHODS
@@ -73,6 +74,7 @@ def _row(experiment: Experiment, setting: Setting, value: float) -> Row:
     }
 
 
+@in_turn()
 def ablate(experiment: Experiment, setting: Setting) -> Table:
     """Table 2, 3 or 4."""
     start, study = experiment.settings.ablation.model_dump(), experiment.study

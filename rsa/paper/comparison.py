@@ -12,6 +12,7 @@ from itertools import product
 from torch import Tensor
 
 from ..contract import Method, Mode
+from ..core.device import in_turn
 from ..data.slices import Labelled
 from ..methods import METHODS, PARTS, assemble, find_method
 from .experiment import Experiment, scores_note
@@ -92,6 +93,7 @@ def _notes(experiment: Experiment) -> list[str]:
     return [*notes, published_note(experiment.study)]
 
 
+@in_turn()
 def compare(experiment: Experiment, methods: Sequence[str] | None = None) -> Table:
     """Table 1, for all the methods or for some."""
     rows = [_method_row(experiment, "source-only", "centralized"), _target_only_row(experiment)]

@@ -14,7 +14,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ..contract import Method, Mode, Models, Run, predict_scan
-from ..core.device import default_profile
+from ..core.device import default_profile, in_turn
 from ..core.files import Location
 from ..core.fingerprint import call_id, run_id
 from ..core.messages import RSAError, say
@@ -136,6 +136,7 @@ def results_folder(out: Location, study: Location | None) -> Path:
     return Output(out, "results", inputs=[study] if study else []).folder
 
 # %% ../../nbs/paper/03_experiment.ipynb #7491633b
+@in_turn()
 def open_experiment(
     study: Location | None,
     out: Location,
@@ -159,7 +160,7 @@ def open_experiment(
     opened = open_study(home, home.name if study else "the phantom", settings, store, classes, plane or None)
     settings = with_source(settings, opened.classes, opened.facts)
     if any(map(has_placeholder_geometry, opened.scored.headers.values())):
-        say("Some scored labels have placeholder geometry, so the tables give no distances in mm.")
+        say("Some scored scans have placeholder geometry, so the tables give no distances in mm.")
         settings = override(settings, {"protocol_distances": False})
     output = open_results(folder, _record(opened, profile, settings, seeds), [home], overwrite)
     return Experiment(opened, output, profile, settings, range(seeds), store)

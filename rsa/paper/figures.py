@@ -17,7 +17,7 @@ from matplotlib.patches import FancyBboxPatch
 from torch import Tensor
 
 from ..approximation import Approximation, approximate, choose, generate, inconsistency, segment_generations
-from ..core.device import generator
+from ..core.device import generator, in_turn
 from ..data.classes import TUMOUR
 from ..data.slices import Example, Slice, winners
 from ..edges import source_edges, target_edges
@@ -89,6 +89,7 @@ def _verdict(r: float, t_r: float) -> str:
     return f"R = {r:.2f}, accepted" if r <= t_r else f"R = {r:.2f}, rejected"
 
 # %% ../../nbs/paper/10_figures.ipynb #3df53249
+@in_turn()
 def draw_results(experiment: Experiment, methods: Sequence[str] | None = None) -> None:
     """Draw Figure 2 in a new pyplot figure."""
     study = experiment.study
@@ -206,6 +207,7 @@ def _finetuning(sheet: _Sheet, experiment: Experiment, target: Slice, best: Appr
     sheet.picture(11.2, 6.35, scored.slices[index].image, "truth", scored.examples[index].label)
 
 # %% ../../nbs/paper/10_figures.ipynb #673de7db
+@in_turn()
 def draw_overview(experiment: Experiment) -> None:
     """Draw Figure 1 in a new pyplot figure."""
     slices = experiment.study.target.slices

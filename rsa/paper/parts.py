@@ -17,6 +17,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 from ..contract import Models, Prediction
+from ..core.device import in_turn
 from ..core.settings import Settings
 from ..data.slices import Slice
 from ..methods import METHODS
@@ -68,6 +69,7 @@ def _row(title: str, experiment: Experiment, predict: Callable[[Experiment, int]
     return {"variant": title} | score_cells(by_seed, protocol) | class_cells(by_seed, experiment.study, protocol)
 
 
+@in_turn()
 def ablate_parts(experiment: Experiment) -> Table:
     """Centralized RSA+, whole and without each of its parts."""
     study, settings = experiment.study, experiment.settings
@@ -117,6 +119,7 @@ def _ranking(patients: Sequence[_Patient], key: str) -> dict[str, float]:
     }
 
 
+@in_turn()
 def rank_agreement(experiment: Experiment) -> Table:
     """How well each of the review's figures ranks the target patients by their true Dice."""
     trial = on_target(experiment)

@@ -9,6 +9,7 @@ __all__ = ['BASELINES', 'sweep']
 from collections.abc import Sequence
 
 from ..contract import Mode
+from ..core.device import in_turn
 from ..methods import METHODS
 from .comparison import modes
 from .experiment import Experiment, on_target
@@ -26,6 +27,7 @@ def _dice_at(experiment: Experiment, name: str, mode: Mode, setting: str, rate: 
 BASELINES = ("tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balanced", "cotta", "fsm")
 
 
+@in_turn()
 def sweep(experiment: Experiment, methods: Sequence[str] = BASELINES) -> Table:
     """The slice Dice of each baseline at each of `sweep_rates`, on the target cohort."""
     trial, rows, best = on_target(experiment), list[Row](), set()

@@ -81,7 +81,7 @@ def test_a_class_that_belongs_to_a_side_forbids_mirroring():
 
 @pytest.mark.parametrize(("plane", "safe"), [("coronal", True), ("sagittal", False)])
 def test_only_slices_whose_rows_run_sideways_may_be_mirrored(plane, safe):
-    pairs = [[replace(scan, slicing=Slicing(plane)) for scan in both] for both in heads()[:4]]
+    pairs = [[replace(scan, slicing=Slicing(plane)) for scan in both] for both in heads()]
     assert can_mirror(facts_of(pairs, TUMOUR)) == safe
 
 

@@ -61,7 +61,7 @@ def symmetry_of(scan: Scan, pixel_mm: tuple[float, float]) -> Symmetry:
     )
 
 # %% ../../nbs/data/18_symmetry.ipynb #d57679a3
-LEAST_LIKENESS, LEAST_SIDEWAYS = 0.4, 0.85
+LEAST_LIKENESS, LEAST_SIDEWAYS = 0.35, 0.85
 
 
 def is_symmetric(scans: Sequence[Symmetry]) -> bool:

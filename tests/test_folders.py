@@ -72,6 +72,7 @@ def test_other_formats_are_read_in_any_layout(tmp_path, capsys, suffix):
         ("a_image", "a_label"),
         ("a_T2", "a_seg"),
         ("imaging", "segmentation"),
+        ("T2", "tumor"),
         ("VS-SEG-001", "VS-SEG-001_seg"),
         ("tumor_1", "tumor_1_mask"),
     ],
@@ -87,7 +88,7 @@ def test_a_mask_beside_its_scan_is_its_label(tmp_path, capsys, image, mask):
 
 
 def test_a_scan_is_not_taken_for_a_mask_by_one_word(tmp_path, capsys):
-    names = ["GT001", "VS-SEG-001", "VS-SEG-002", "lesion_3", "segura", "tumor_1", "x_roi"]
+    names = ["GT001", "VS-SEG-001", "VS-SEG-002", "lesion_3", "segura", "tumor_1", "tumour", "x_roi"]
     assert list(open_cohort(build(tmp_path, names))) == names and capsys.readouterr().err == ""
 
 

@@ -87,10 +87,6 @@ class Cohort(Mapping[str, Scan]):
         paths = [path for entry in self.entries.values() if not isinstance(entry, Scan) for path in entry.paths]
         return paths + sorted(detached_data(paths))
 
-    def folders(self) -> set[Path]:
-        """Where its files are."""
-        return {path.parent.resolve() for path in self.files()}
-
     def require_sound(self) -> None:
         """Refuse a cohort of which some scans may be missing."""
         if self.faults:

@@ -33,12 +33,12 @@ def _by_key(scans: Collection[str]) -> dict[Key, list[str]]:
     for scan in scans:
         exact[_key(_words(scan))].append(scan)
         loose[_key(_words(_SEQUENCE.sub("", scan)))].append(scan)
-    return {**loose, **exact, (): list(scans)}
+    return {**loose, **exact, (): loose[()]}
 
 
 def partners(masks: Iterable[str], scans: Collection[str]) -> dict[str, str]:
     """The scan of each mask that clearly has one."""
-    by_key, names, found = _by_key(scans), set(scans), {}
+    by_key, names, found = _by_key(scans) | {(): list(scans)}, set(scans), {}
     for mask in masks:
         candidates = [mask] if mask in names else by_key.get(_key(_words(mask)), [])
         if len(candidates) == 1:

@@ -35,7 +35,8 @@ def outline_votes(
 ) -> Tensors:
     """The pseudo-label of a scan, and how sure the voters are of it."""
     joint = votes.joint(vote.painter_weight)
-    lenient = rule.model_copy(update={"cut": vote.cut})
+    strength = min(rule.strength, max(rule.floor, 0.75 * float(joint.max())))
+    lenient = rule.model_copy(update={"cut": vote.cut, "strength": strength})
     label = winners(outline(joint, volume(scan), scan[0].spacing, lenient, facts), dim=1)
     return {"label": label, "confidence": torch.tensor(confidence(joint, label))}
 

@@ -1,9 +1,12 @@
+from copy import deepcopy
+
 import pytest
 import torch
 
 from rsa import RSAError
 from rsa.core.device import generator, place, seeded
 from rsa.core.loop import fit
+from rsa.core.messages import progress, say
 from rsa.core.optimisers import Muon, StepSettings
 from rsa.profiles import load_settings
 
@@ -51,6 +54,28 @@ def fitted(optimiser, loss=lambda error, step: error, **options):
         **options,
     )
     return model, losses
+
+
+def test_a_remark_in_a_short_loop_leaves_no_bar_on_the_next_line(capsys):
+    for _ in progress(range(2), "short"):
+        say("A remark.")
+    assert capsys.readouterr().err.replace("\r", "") == "A remark.\n" * 2
+
+
+def test_fit_takes_the_steps_of_a_plain_loop(monkeypatch):
+    monkeypatch.setenv("RSA_PRECISION", "fp32")
+    with seeded(0):
+        ours = place(torch.nn.Linear(3, 1))
+    theirs = deepcopy(ours)
+    rows = torch.randn(5, 3, generator=generator(0)).to(ours.weight.device)
+    optimiser = torch.optim.SGD(theirs.parameters(), 0.1, momentum=0.9)
+    for _ in range(6):
+        optimiser.zero_grad()
+        theirs(rows).square().mean().backward()
+        optimiser.step()
+    settings = StepSettings(batch_size=5, optimiser="sgd", learning_rate=0.1)
+    fit(ours, lambda *_: [rows], lambda x: ours(x).square().mean(), settings, steps=6, seed=0, label="test", passes=2)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_a_step_with_no_loss_is_skipped_but_still_followed_by_after():

@@ -203,9 +203,7 @@ def test_a_bundle_is_not_taken_for_that_of_changed_code(study, bundle, tmp_path,
 
 
 @pytest.mark.parametrize("method", ["rsa", "rsa-plus", "bn", "sar", "cotta"])
-def test_a_method_leaves_the_names_of_its_models_and_its_code_alone(
-    study, bundle, plus_bundle, tmp_path, method
-):
+def test_a_method_leaves_the_names_of_its_models_and_its_code_alone(study, bundle, plus_bundle, tmp_path, method):
     """Otherwise a resumed run, or a second process, would not find its stages."""
     source = plus_bundle if method == "rsa-plus" else bundle
     settings, grid = settings_of(source), load_grid(source)

@@ -4,17 +4,17 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'save_tensors', 'load_tensors', 'under', 'from_under', 'save_state', 'load_state', 'checkpoints_in',
-           'Stateful', 'Extra', 'Checkpoint']
+           'Stateful', 'Checkpoint']
 
 # %% ../../nbs/core/06_checkpoint.ipynb #de9598f6
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -139,19 +139,6 @@ class Stateful(Protocol):
     def state_dict(self) -> Mapping[Any, Any]: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
-
-
-class Extra(NamedTuple):
-    """How to save and restore what a method keeps between steps."""
-
-    state_dict: Callable[[], Tensors]
-    load_state_dict: Callable[[Tensors], None]
-
-    def save(self) -> Tensors:
-        return self.state_dict()
-
-    def restore(self, saved: Tensors) -> None:
-        self.load_state_dict(saved)
 
 
 class Checkpoint:

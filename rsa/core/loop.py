@@ -44,13 +44,11 @@ def fit(
     label: str,
     after: Callable[[int], None] | None = None,
     state: Stateful | None = None,
-    extra: Stateful | None = None,
     static_graph: bool = False,
     passes: int | None = None,
     if_too_large: str = "",
 ) -> list[float]:
     """Train the parameters of `model` that require a gradient, in place. Returns the loss at each step taken."""
-    state = extra or state
 
     def batch_at(step: int) -> Sequence[Tensor] | None:
         return batch(step, generator(label, seed, step))

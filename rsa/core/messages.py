@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
@@ -77,10 +77,20 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(every[:5]) + (f" and {len(every) - 5} more" if len(every) > 5 else "")
 
 # %% ../../nbs/core/01_messages.ipynb #1962ad47
+class _Bar(tqdm):  # type: ignore[type-arg]
+    delay: float
+
+    def refresh(self, nolock: bool = False, lock_args: Any = None) -> None:
+        """A remark redraws every bar, but tqdm ends the line only of a bar whose delay it knows to be over."""
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            self.delay = 0
+            super().refresh(nolock, lock_args)
+
+
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
     """Show how far a loop has come and how long it has left, once it has run for a second."""
     if launched_as().rank:
         return items
     layout = "{desc:<12}{percentage:3.0f}%|{bar:24}| {n_fmt}/{total_fmt}, {elapsed} so far, {remaining} left"
     interval = 0.2 if sys.stderr.isatty() else 5
-    return tqdm(items, label, total, bar_format=layout, mininterval=interval, smoothing=0.05, delay=1)
+    return _Bar(items, label, total, bar_format=layout, mininterval=interval, smoothing=0.05, delay=1)

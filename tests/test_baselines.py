@@ -6,21 +6,23 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from scipy import ndimage, special, stats
+from scipy import ndimage
 from torch.nn import functional as F
 
 import rsa
 from rsa.baselines import fsm
 from rsa.baselines.cotta import Cotta, averaged_logits, teacher_logits
 from rsa.baselines.eata import Eata, filters, measure_fisher
-from rsa.baselines.sar import Sar
-from rsa.baselines.statistics import as_batch, norms, restandardise
-from rsa.baselines.tent import Tent, entropy, norm_parameters
-from rsa.contract import Run, arrivals
-from rsa.core.device import device, generator
+from rsa.baselines.sar import Sar, top_layers
+from rsa.baselines.statistics import restandardise
+from rsa.baselines.tent import Tent, norm_parameters, pixel_mean
+from rsa.contract import Run
+from rsa.core.device import autocast, device, generator, place
 from rsa.core.settings import override
+from rsa.data.batches import arrivals, as_batch
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import to_slices
+from rsa.evidential import EvidentialUNet, Logits, entropy, norm_layers
 from rsa.methods import METHODS, load_grid, load_models
 from rsa.profiles import settings_of
 
@@ -69,7 +71,7 @@ def moved(source, adapted):
 
 
 def flat(parameters):
-    return torch.cat([each.detach().flatten() for each in parameters])
+    return torch.cat([parameter.detach().flatten() for parameter in parameters])
 
 
 @pytest.mark.parametrize("name", BASELINES)
@@ -78,13 +80,13 @@ def test_only_the_intended_parameters_move_and_the_source_is_untouched(name, mod
     before, scales = deepcopy(source.state_dict()), set(norm_parameters(source))
     everything, top = set(dict(source.named_parameters())), f"unet.up.{len(source.unet.up) - 1}."
     expected = {"bn": set(), "tent": scales, "eata": scales, "cotta": everything, "fsm": everything}
-    expected["sar"] = {each for each in scales if not each.startswith(top)}
+    expected["sar"] = {scale for scale in scales if not scale.startswith(top)}
     adapted = adapt(name, cotta_learning_rate=1e-3, fsm_empty_weight=1)
     assert moved(source, adapted) == expected[name.removesuffix("-balanced")]
     assert all(torch.equal(tensor, before[key]) for key, tensor in source.state_dict().items()) and not source.training
 
 
-@pytest.mark.parametrize(("name", "mode"), [*((each, "centralized") for each in BASELINES), ("eata", "batch")])
+@pytest.mark.parametrize(("name", "mode"), [*((name, "centralized") for name in BASELINES), ("eata", "batch")])
 def test_a_baseline_goes_through_the_verbs_on_scans_of_mixed_sizes(name, mode, study, equipped, tmp_path):
     first, second = open_cohort(study / "target").values()
     scans = [first, rsa.Scan("wide", np.pad(second.voxels, ((9, 30), (0, 41), (0, 0)))[..., 10:15], second.affine)]
@@ -101,8 +103,6 @@ def test_a_missing_part_or_mode_is_refused(study, bundle, tmp_path, refusal, no_
     assert "--method eata" in refusal(*command, "eata")
     assert "fsm has no batch mode" in refusal(*command, "fsm", "--mode", "batch")
     assert "rsa reproduce" in refusal(*command, "tent", "--set", "protocol_tumour_pixels=150")
-    with pytest.raises(rsa.RSAError, match="batch norm"):
-        norms(torch.nn.Conv2d(1, 1, 1))
 
 
 def test_the_statistics_are_those_that_pytorch_estimates(models, target):
@@ -111,7 +111,7 @@ def test_the_statistics_are_those_that_pytorch_estimates(models, target):
     torch.optim.swa_utils.update_bn(
         [as_batch(target, batch) for batch in arrivals(len(target), 4, 0)], theirs, device()
     )
-    for one, other in zip(norms(ours).values(), norms(theirs).values(), strict=True):
+    for one, other in zip(norm_layers(ours).values(), norm_layers(theirs).values(), strict=True):
         torch.testing.assert_close([one.running_mean, one.running_var], [other.running_mean, other.running_var])
 
 
@@ -124,10 +124,12 @@ def test_batch_mode_predicts_before_its_step(name, adapt, target):
     assert same == set(arrivals(len(target), 4, 0)[0]), "only the first batch owes nothing to a step"
 
 
-def test_entropy_is_scipys_even_for_large_logits():
-    z = np.array([-40, -8, -0.5, 0, 3, 25])
-    expected = stats.entropy([special.expit(z), special.expit(-z)])
-    assert entropy(torch.tensor(z)).numpy() == pytest.approx(expected, rel=1e-4, abs=1e-12)
+def test_a_balanced_mean_weighs_each_predicted_class_and_the_background_alike():
+    classes = torch.tensor([0, 0, 0, 0, 1, 1, 3, 3])  # nothing is predicted as class 2
+    logits = (10.0 * F.one_hot(classes, 4)[:, 1:] - 5).T.reshape(1, 3, 1, 8)
+    values = torch.tensor([1.0, 1, 1, 1, 2, 6, 10, 100]).view(1, 1, 1, 8)
+    assert pixel_mean(values, values < 100, logits, balanced=True) == (1 + 4 + 10) / 3
+    assert pixel_mean(values, values < 100, logits, balanced=False) == pytest.approx(22 / 7)
 
 
 def test_tent_lowers_the_entropy(models, adapt, settings, images):
@@ -137,14 +139,24 @@ def test_tent_lowers_the_entropy(models, adapt, settings, images):
 
 
 def test_eatas_filters_drop_the_doubtful_and_the_redundant(settings):
-    logits = torch.logit(torch.tensor([0.01, 0.07, 0.09, 0.5, 0.91, 0.93]))  # the margin is a confidence of 0.921
+    logits = torch.logit(torch.tensor([0.01, 0.07, 0.09, 0.5, 0.91, 0.93])).view(1, 1, 1, 6)  # the margin is at 0.921
     reliable, novel = filters(logits, torch.tensor([0.99, 0.01]), settings().eata)
-    assert reliable.tolist() == [True, True, False, False, False, True]
-    assert novel.tolist() == [False] * 5 + [True]
+    assert reliable.flatten().tolist() == [True, True, False, False, False, True]
+    assert novel.flatten().tolist() == [False] * 5 + [True]
+
+
+def test_with_three_classes_the_margin_is_a_share_of_ln_4_and_each_class_is_news_to_another(settings):
+    p = torch.tensor(
+        [[0.87, 0.05, 0.04, 0.04], [0.85, 0.05, 0.05, 0.05], [0.01, 0.97, 0.01, 0.01], [0.01, 0.01, 0.01, 0.97]]
+    )
+    logits = (p[:, 1:] / p[:, :1]).log().T.reshape(1, 3, 1, 4)  # entropies 0.53, 0.59, 0.17, 0.17; 0.4 ln 4 = 0.55
+    reliable, novel = filters(logits, torch.tensor([0.0, 1, 0, 0]), settings().eata)
+    assert reliable.flatten().tolist() == [True, False, True, True]
+    assert novel.flatten().tolist() == [True, False, False, True]
 
 
 def test_eata_keeps_some_pixels_and_skips_the_step_when_none_is_left(adapt, target):
-    report, pixels = adapt("eata", "batch").report, sum(each.image.numel() for each in target)
+    report, pixels = adapt("eata", "batch").report, sum(slice_.image.numel() for slice_ in target)
     assert 0 < report["kept_tumour_pixels"] + report["kept_background_pixels"] < pixels
     assert adapt("eata", "batch", eata_epsilon=0).report["steps"] == 1, "only the first batch has no running mean"
     assert adapt("eata", "batch", eata_margin=0).report["steps"] == 0
@@ -153,8 +165,8 @@ def test_eata_keeps_some_pixels_and_skips_the_step_when_none_is_left(adapt, targ
 def test_eatas_loss_is_the_weighted_entropy_plus_the_fisher_term(models, settings, images):
     learner = Eata(models["segmenter"], settings(eata_beta=1e6).eata, False, models["fisher"])
     with torch.no_grad():
-        for each in learner.moving.values():
-            each += 0.1
+        for parameter in learner.moving.values():
+            parameter += 0.1
     logits, loss = learner.see(images)
     h = torch.distributions.Bernoulli(logits=logits.double()).entropy()
     h = h[h < 0.4 * math.log(2)]
@@ -168,7 +180,7 @@ def test_the_fisher_term_is_the_squared_gradient_and_holds_the_model_back(models
     for batch in arrivals(len(target), 4, 0)[:2]:
         gamma = (model := deepcopy(source).train())(as_batch(target, batch).to(device())).gamma
         F.binary_cross_entropy(gamma, gamma.detach().round()).backward()
-        squares.append(flat(each.grad for each in norm_parameters(model).values()).cpu() ** 2)
+        squares.append(flat(parameter.grad for parameter in norm_parameters(model).values()).cpu() ** 2)
     assert torch.allclose(measure_fisher(source, target, two, 0)["importance"], sum(squares) / 2, rtol=1e-2, atol=1e-12)
 
     def drift(beta):
@@ -179,7 +191,7 @@ def test_the_fisher_term_is_the_squared_gradient_and_holds_the_model_back(models
 
 
 def test_sars_gradient_is_that_of_moving_uphill_and_back(models, settings, images):
-    learner, by_hand = (Sar(models["segmenter"], settings(sar_rho=0.5).sar, False) for _ in range(2))
+    learner, by_hand = (Sar(models["segmenter"], settings(sar_rho=0.5).sar, False, frozen=[]) for _ in range(2))
     start = flat(learner.moving.values())
     ours = flat(torch.autograd.grad(learner.see(images)[1], list(learner.moving.values())))
     assert torch.equal(flat(learner.moving.values()), start)
@@ -197,7 +209,7 @@ def test_sars_gradient_is_that_of_moving_uphill_and_back(models, settings, image
 
 
 def test_sar_recovers_from_a_collapse_and_only_then(models, settings, images):
-    learner, resets = Sar(models["segmenter"], settings().sar, False), []
+    learner, resets = Sar(models["segmenter"], settings().sar, False, frozen=[]), []
     start = flat(learner.moving.values())
     torch.nn.utils.vector_to_parameters(start + 0.01, learner.moving.values())
     for step in range(17):
@@ -218,19 +230,45 @@ def test_sars_literal_rule_undoes_every_step(models, adapt):
 
 def test_cotta_undoes_its_views_and_averages_only_where_the_anchor_is_unsure(models, settings, images):
     ramp = torch.linspace(0, 1, 40).expand(1, 1, 30, 40)
-    echo = averaged_logits(lambda x: type("Output", (), {"logit": x}), ramp, (0.75, 1, 1.5))
-    assert torch.allclose(echo, ramp, atol=0.01)
+    echo = averaged_logits(lambda x: Logits(torch.cat([x, -x], dim=1)), ramp, (0.75, 1, 1.5), mirror=True)
+    assert torch.allclose(echo, torch.cat([ramp, -ramp], dim=1), atol=0.01)
     model = deepcopy(models["segmenter"]).train()
-    taught, unsure = teacher_logits(model, model, images, settings().cotta)
+    taught, unsure = teacher_logits(model, model, images, settings().cotta, mirror=True)
     plain = model(images)
     assert torch.equal(unsure, torch.maximum(plain.gamma, 1 - plain.gamma) < 0.95) and 0 < unsure.sum() < unsure.numel()
     assert torch.allclose(taught[~unsure], plain.logit[~unsure], atol=1e-4)
     assert not torch.allclose(taught[unsure], plain.logit[unsure], atol=1e-2)
 
 
+@pytest.mark.parametrize("mirror", [True, False])
+def test_cotta_shows_no_network_a_mirror_image_unless_that_is_safe(models, settings, target, mirror):
+    ramp, rising = torch.linspace(0, 1, 40).expand(1, 24, 40), set()
+    models["segmenter"].register_forward_pre_hook(lambda _, x: rising.add(bool(x[0][0, 0, 0, -1] > x[0][0, 0, 0, 0])))
+    changed = settings(finetune_augment_mirror=mirror, cotta_confidence=1)
+    run = Run(changed, 0, (24, 40), lambda stage, *args: stage(*args), "batch")
+    METHODS["cotta"].adapt(models, [target[0]._replace(image=ramp)], run)
+    assert rising == ({True, False} if mirror else {True})
+
+
+@pytest.mark.parametrize("widths", [(4,), (4, 4), (4, 6, 8, 8, 12)])
+def test_the_levels_found_in_our_unet_are_its_own(widths):
+    model, image = place(EvidentialUNet(widths)), torch.rand(1, 21, 37, generator=generator(0))
+    top = [f"unet.up.{len(widths) - 2}.{layer}" for layer in (1, 4)] if widths[1:] else []
+    assert top_layers(model, image) == top
+    outputs = []
+    for level in model.unet.down:
+        level.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    with autocast():
+        model(image[None].to(device()))
+    levels, expected = fsm.encoder_levels(model, image), list(outputs[: len(widths)])
+    seen = fsm.encode(model, levels, image[None].to(device()))
+    assert list(seen) == list(norm_layers(model))[: 2 * len(widths)]
+    torch.testing.assert_close([seen[level.layers[-1]].features for level in levels], expected)
+
+
 @pytest.mark.parametrize("restore", [0, 0.25, 1])
 def test_cottas_teacher_follows_and_its_student_is_restored_by_chance(models, settings, restore):
-    learner = Cotta(models["segmenter"], settings(cotta_restore=restore, cotta_teacher_momentum=0.9).cotta)
+    learner = Cotta(models["segmenter"], settings(cotta_restore=restore, cotta_teacher_momentum=0.9).cotta, mirror=True)
     start, returned = flat(models["segmenter"].parameters()), []
     for step in range(2):
         torch.nn.utils.vector_to_parameters(start + 1, learner.model.parameters())
@@ -245,7 +283,8 @@ def test_inversion_nears_the_stored_statistics_one_image_at_a_time(models, setti
     source, how = models["segmenter"], settings(inversion_steps=10).inversion
     together, alone = (fsm.invert(source, some, how)["images"].float() for some in (target[:3], target[:1]))
     real = as_batch(target, range(3)).to(device())
-    style = [fsm.inversion_loss(source, x, source.encode(real, how.levels), 0) for x in (real, together.to(device()))]
+    levels = fsm.encoder_levels(source, real[0])
+    style = [fsm.style_loss(source, fsm.encode(source, levels, x)) for x in (real, together.to(device()))]
     assert (style[1] < 0.9 * style[0]).all() and (together[0] - alone[0]).abs().mean() < 1e-3
 
 
@@ -264,9 +303,10 @@ def test_compactness_is_area_over_perimeter_squared_with_a_cap(settings):
     labels = torch.zeros(4, 1, 30, 30)
     labels[0, 0, :4, :20], labels[1, 0, 5:25, 5:25], labels[2, 0, 9, 9] = 1, 1, 1
     labels[1, 0, 10:20, 10:20] = 0
-    shapes = [each[0].numpy() > 0 for each in labels[:2]]
+    shapes = [label[0].numpy() > 0 for label in labels[:2]]
     expected = [100 * x.sum() / (x & ~ndimage.binary_erosion(x, np.ones((3, 3)))).sum() ** 2 for x in shapes]
-    assert fsm.compactness(labels, settings(fsm_empty_weight=0.5).fsm).tolist() == pytest.approx([*expected, 6, 0.5])
+    by_class = fsm.compactness(labels.view(2, 2, 30, 30), settings(fsm_empty_weight=0.5).fsm)
+    assert by_class.flatten().tolist() == pytest.approx([*expected, 6, 0.5])
 
 
 def test_turning_a_wide_image_is_scipys_rotation():
@@ -277,11 +317,14 @@ def test_turning_a_wide_image_is_scipys_rotation():
 
 def test_each_of_fsms_losses_acts(models, settings, images):
     model, label = models["segmenter"], (images > 0.8).float()
+    bottleneck = fsm.encoder_levels(model, images[0])[-1].layers[-1]
     unlike, alike = (torch.cat([first, images, label], dim=1) for first in (1 - images, images))
 
     def loss(batch, distillation=0, contrastive=0, w=0.0):
         how = settings(fsm_distillation_weight=distillation, fsm_contrastive_weight=contrastive).fsm
-        return fsm.fsm_loss(model, how, batch, batch.flip(-2, -1), torch.full((4,), w, device=device())).item()
+        return fsm.fsm_loss(
+            model, bottleneck, how, batch, batch.flip(-2, -1), torch.full((4, 1), w, device=device())
+        ).item()
 
     for term in ("distillation", "contrastive"):
         assert loss(unlike, **{term: 1}) > 0 == loss(alike, **{term: 1})

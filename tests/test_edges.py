@@ -42,3 +42,17 @@ def test_target_edges_are_opencvs_on_the_blurred_8_bit_slice():
 
 def test_a_constant_slice_has_no_edges():
     assert not target_edges(torch.full((1, 16, 16), 0.5), PAPER.target_edges).any()
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_small_faint_class_lowers_the_threshold_beside_or_inside_a_large_plain_one(inside):
+    image, label = torch.zeros(1, 64, 96), torch.zeros(3, 64, 96, dtype=torch.bool)
+    small = (slice(28, 36), slice(26, 34) if inside else slice(76, 84))
+    label[0, 6:58, 6:60], label[2][small] = True, True
+    label[0] &= ~label[2]
+    image[0, 6:58, 6:60] = 1
+    image[0][small] += (-20 if inside else 20) / 255
+    settings = PAPER.source_edges.model_copy(update={"thresholds": (300, 60, 2)})
+    image[0, 60:, :40] = 5 / 255  # a decoy, which only the lowest threshold finds
+    large_only, both = (source_edges(image, masks, settings, generator(0))[0] for masks in (label[:1], label))
+    assert both[small].any() and not both[58:].any() and not large_only[small].any()

@@ -41,7 +41,7 @@ def test_the_paper_profile_has_the_papers_sizes():
         denoiser, segmenter = make_denoiser(paper.denoiser), EvidentialUNet(paper.segmenter.widths)
     assert round(denoiser.num_parameters() / 1e6) == 114  # diffusers' standard DDPM
     assert denoiser.config.down_block_types[4] == "AttnDownBlock2D"
-    assert round(sum(each.numel() for each in segmenter.parameters()) / 1e6) == 31  # the original U-Net
+    assert round(sum(parameter.numel() for parameter in segmenter.parameters()) / 1e6) == 31  # the original U-Net
     assert choose_grid([(448, 448)], [(0.47, 0.47)], paper.grid).window == (320, 320)
     assert (paper.ddpm.epochs, paper.controlnet.epochs, paper.segmenter.epochs, paper.sampler.steps) == (
         400,

@@ -71,10 +71,11 @@ def mean_dice(gammas, examples):
 def site(request):
     """The source's models, the settings, and a dimmer target with its truth."""
     kind, classes = request.param
-    rates = {f"{name}{mode}_learning_rate": 1e-3 for name in ("tent", "eata", "sar") for mode in ("", "_batch")}
-    rates |= {name.replace("_", "_balanced_", 1): rate for name, rate in rates.items()}
-    rates |= {"finetune_learning_rate": 0.02, "batch_mode_learning_rate": 1e-4}
-    settings = load_settings("smoke", stream_batch_size=4, segmenter_steps=80, finetune_steps=120, **rates)
+    changes = {f"{name}{mode}_learning_rate": 1e-3 for name in ("tent", "eata", "sar") for mode in ("", "_batch")}
+    changes |= {name.replace("_", "_balanced_", 1): rate for name, rate in changes.items()}
+    changes |= {"finetune_learning_rate": 0.02, "batch_mode_learning_rate": 1e-4}
+    changes |= {"select_t_un": 1}  # the squares have no doubtful border, so Eq. 9 could only flood their background
+    settings = load_settings("smoke", stream_batch_size=4, segmenter_steps=80, finetune_steps=120, **changes)
     named = tuple(Class(f"class {value}", (value,)) for value in range(1, classes + 1))
     still = AugmentSettings(rotation=0)  # a warp would blend one grey level into another
     settings = settings.model_copy(update={"classes": named, "finetune_augment": still})

@@ -54,7 +54,7 @@ class Lesson:
             images = open_cohort(self.study / cohort)
             labels = open_cohort(self.study / cohort, "labels")
         slices, examples = slice_cohort(images, labels, load_grid(self.bundle), None, self.run.stage)
-        return slices, [each.label for each in examples]
+        return slices, [example.label for example in examples]
 
     def tumour_slices(self, cohort: str, count: int) -> tuple[list[Slice], list[Tensor]]:
         """For each of the first `count` patients, the slice with the most tumour."""
@@ -76,10 +76,11 @@ class Lesson:
 
     def compare(self, segmenters: Mapping[str, nn.Module]) -> None:
         """Draw each segmenter's masks of five `test` patients, beside its Dice over all that cohort's tumour slices."""
-        (slices, labels), (test, truths) = self.tumour_slices("test", 5), self.slices("test")
-        images, outlines = [each.image for each in slices], {"truth": labels}
+        slices, labels = self.tumour_slices("test", 5)
+        test, truths = self.slices("test")
+        images, outlines = [plane.image for plane in slices], {"truth": labels}
         for name, model in segmenters.items():
-            pairs = zip(predict(model, [each.image for each in test])[0], truths, strict=True)
+            pairs = zip(predict(model, [plane.image for plane in test])[0], truths, strict=True)
             score = fmean(dice(p.numpy() > 0.5, y.numpy()) for p, y in pairs if y.any())
             outlines[f"{name}\nDice {score:.1f}"] = [gamma > 0.5 for gamma in predict(model, images)[0]]
         gallery([images] * len(outlines), names=list(outlines), outlines=list(outlines.values()))

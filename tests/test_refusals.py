@@ -148,7 +148,7 @@ def test_not_even_overwrite_destroys_what_is_not_a_result(study, bundle, adapted
     (shutil.copytree(adapted.folder, tmp_path / "annotated") / "notes.txt").write_text("mine")
     adapt = ("adapt", bundle.folder, study / "target", "--overwrite", "--out")
     assert "notes.txt" in refusal(*adapt, tmp_path / "annotated")
-    assert "is a file" in refusal(*adapt, tmp_path / "annotated" / "notes.txt")
+    assert "is a file" in refusal(*adapt, shutil.copy(tmp_path / "annotated" / "notes.txt", tmp_path))
     assert "is not a bundle" in refusal(*adapt, study / "test")
     assert "is the source bundle" in refusal(*adapt, bundle.folder)
     for part in ("images", "labels"):

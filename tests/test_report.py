@@ -3,6 +3,7 @@
 import csv
 import math
 import shutil
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -103,6 +104,7 @@ def test_nothing_in_the_reports_place_is_lost(study, plus_bundle, beside, refusa
 
 
 def test_ranking_is_spearmans_with_the_means_of_the_halves():
-    patients = [({"figure": figure}, dice) for figure, dice in ((0.1, 20), (0.4, 90), (0.2, 10), (0.3, 60))]
-    assert _ranking(patients, "figure") == pytest.approx((1 - 6 * 2 / (4 * 15), 15, 75))
-    assert all(map(math.isnan, _ranking(patients[:1], "figure")))
+    pairs = ((0.1, 20), (0.4, 90), (0.2, 10), (0.3, 60))
+    patients = [SimpleNamespace(figures={"figure": figure}, dice=dice) for figure, dice in pairs]
+    assert _ranking(patients, "figure") == pytest.approx({"spearman": 1 - 6 * 2 / (4 * 15), "lower": 15, "upper": 75})
+    assert all(map(math.isnan, _ranking(patients[:1], "figure").values()))

@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -61,7 +60,7 @@ def test_adaptation_needs_no_source_and_ignores_labels(study, prefix, part, tmp_
     shutil.copytree(study / "target" / "images", tmp_path / "scans" / "images")
     hidden = study.rename(study.with_name("deleted"))
     try:
-        command = [Path(sys.executable).with_name("rsa"), "adapt", "received", "scans/images", "--out", "one/adapted"]
+        command = [sys.executable, "-m", "rsa", "adapt", "received", "scans/images", "--out", "one/adapted"]
         subprocess.run(command, cwd=tmp_path, check=True)
     finally:
         hidden.rename(study)
@@ -97,7 +96,19 @@ def test_scans_in_memory_train_the_same_model_and_the_seed_changes_it(study, tmp
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("made", ["bundle", "plus_bundle"])
+@pytest.fixture
+def eager_plus_bundle(study, plus_bundle):
+    """The smoke generalist is sure of nothing, so it marks something only if any probability will do."""
+    return rsa.train(
+        study / "source",
+        plus_bundle.folder.with_name("eager"),
+        profile="smoke",
+        outline_floor=0.001,
+        outline_strength=0,
+    )
+
+
+@pytest.mark.parametrize("made", ["bundle", "eager_plus_bundle"])
 def test_a_mask_is_the_same_in_patient_space_however_the_scan_is_stored(study, made, request):
     bundle = request.getfixturevalue(made)
     image = nib.load(study / "source" / "images" / "source-00.nii.gz")

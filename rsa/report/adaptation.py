@@ -7,6 +7,7 @@ __all__ = ['report_folder', 'open_report', 'is_whole', 'write_report']
 
 # %% ../../nbs/report/05_adaptation.ipynb #88ac368c
 import io
+import math
 from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
@@ -72,6 +73,7 @@ _NOTES = [
 def _add_key(figure: Figure, names: list[str]) -> None:
     lines = [Line2D([], [], color=colour) for _, colour in zip(names, cycle(CLASS_COLOURS))]
     key = figure.legend(lines, names, loc="outside lower center", ncols=4, facecolor="lightgrey")
+    figure.set_figheight(figure.get_figheight() + 0.3 * math.ceil(len(names) / 4))
     for text in key.get_texts():
         text.set_parse_math(False)
 

@@ -13,7 +13,7 @@ from rsa.data.cohort import labels_within
 from rsa.data.phantom import patient
 from rsa.verbs import cli
 
-# From release 0.1.0: the labelled voxels, the mean, and four voxels of one row. Another processor may round differently.
+# From release 0.1.0: the labelled voxels, the mean, and four voxels of a row. Processors may round differently.
 RELEASED = [
     (("source-00", "ceT1"), 1256, 269.613, [74, 103, 104, 31]),
     (("target-03", "hrT2"), 936, 303.551, [131, 162, 524, 115]),

@@ -15,7 +15,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from pydicom.misc import is_dicom
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -23,6 +22,7 @@ from ..core.device import generator
 from ..core.files import Location, files_under, output_folder
 from ..core.messages import RSAError, progress
 from ..core.outputs import Output
+from .dicom.headers import is_dicom
 from .scans import Scan
 from .volumes import is_volume
 from .writing import save_scan

@@ -129,9 +129,10 @@ def test_an_edit_on_disk_counts_from_when_it_is_imported(tmp_path, monkeypatch):
 
 def test_an_edit_to_a_layers_class_changes_the_models_fingerprint(reloaded, monkeypatch):
     model = EvidentialUNet((4, 8))
-    reloaded("rsa.unet", "UNet", "max_pool2d", "avg_pool2d")
     before = fingerprint(model)
-    monkeypatch.setattr(UNet, "encode", rsa.unet.UNet.encode)
+    reloaded("rsa.unet", "UNet", "max_pool2d", "avg_pool2d")
+    assert fingerprint(model) == before, "it still has the class that it was built with"
+    monkeypatch.setattr(UNet, "forward", rsa.unet.UNet.forward)
     assert fingerprint(model) != before
 
 

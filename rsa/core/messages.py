@@ -77,7 +77,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(every[:5]) + (f" and {len(every) - 5} more" if len(every) > 5 else "")
 
 # %% ../../nbs/core/01_messages.ipynb #1962ad47
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):  # type: ignore[misc]
     delay: float
 
     def refresh(self, nolock: bool = False, lock_args: Any = None) -> None:

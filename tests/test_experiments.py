@@ -186,7 +186,7 @@ def test_on_wide_scans_too_a_cell_is_what_segment_and_evaluate_give(copy, opened
         .models
     )
     raw = METHODS["rsa"].predict(models, experiment.study.scored.slices, settings).tumour
-    assert experiment.score("raw", 0, raw).patient.dice != rows["rsa"].patient.dice, "the width must make a difference"
+    assert experiment.score("raw", 0, raw).patient.assd != rows["rsa"].patient.assd, "the width must make a difference"
 
 
 def test_a_batch_row_scores_the_masks_that_adapt_writes_on_the_way(opened, study, bundle, tmp_path):

@@ -68,7 +68,7 @@ def _best(rows: Sequence[Row], keys: Sequence[str]) -> set[tuple[int, str]]:
             cell = row.get(key)
             if row["mode"] == mode and isinstance(cell, Figure):
                 means[index] = cell.mean
-        best |= {(index, key) for index, mean in means.items() if mean == max(means.values())}
+        best |= {(index, key) for index, mean in means.items() if 0 < mean == max(means.values())}
     return best
 
 # %% ../../nbs/paper/06_comparison.ipynb #4864a0cc

@@ -127,7 +127,9 @@ def test_a_study_folder_and_settings_reach_the_notebook(results, study):
 
 
 def test_the_ablation_of_rsa_plus_runs_on_request(results):
-    out = rsa.reproduce(None, results.with_name("parts"), profile="smoke", only="plus", gate_scans=1)
+    out = rsa.reproduce(
+        None, results.with_name("parts"), profile="smoke", only="plus", gate_scans=1, generalist_steps=350
+    )
     whole, *rows = lines(out / "parts.csv")
     assert whole["variant"] == "RSA+" and len(rows) == 9 and "without the translator" in [r["variant"] for r in rows]
     scores = [[row[key] for key in ("dice", "assd", "false_alarms")] for row in (whole, rows[0], *rows[-3:])]

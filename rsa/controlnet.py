@@ -96,9 +96,6 @@ class Translator(nn.Module):
         steered = [own + link(control) for own, link, control in zip(features, self.links, controls, strict=True)]
         return unfold(decode(self.locked, steered, time), self.network, noisy)
 
-    def extra_repr(self) -> str:
-        return repr(self.network)
-
 # %% ../nbs/04_controlnet.ipynb #e7956b60
 class ControlNetSettings(DiffusionTrainingSettings):
     """The ControlNet and its training."""

@@ -261,7 +261,7 @@ def test_the_levels_found_in_our_unet_are_its_own(widths):
     with autocast():
         model(image[None].to(device()))
     levels, expected = fsm.encoder_levels(model, image), list(outputs[: len(widths)])
-    seen = fsm.encode(model, levels, image[None].to(device()))
+    seen = fsm.run_encoder(model, levels, image[None].to(device()))
     assert list(seen) == list(norm_layers(model))[: 2 * len(widths)]
     torch.testing.assert_close([seen[level.layers[-1]].features for level in levels], expected)
 
@@ -284,7 +284,7 @@ def test_inversion_nears_the_stored_statistics_one_image_at_a_time(models, setti
     together, alone = (fsm.invert(source, some, how)["images"].float() for some in (target[:3], target[:1]))
     real = as_batch(target, range(3)).to(device())
     levels = fsm.encoder_levels(source, real[0])
-    style = [fsm.style_loss(source, fsm.encode(source, levels, x)) for x in (real, together.to(device()))]
+    style = [fsm.style_loss(source, fsm.run_encoder(source, levels, x)) for x in (real, together.to(device()))]
     assert (style[1] < 0.9 * style[0]).all() and (together[0] - alone[0]).abs().mean() < 1e-3
 
 

@@ -45,6 +45,11 @@ class Experiment:
     unadapted: set[tuple[str, Mode, int]] = field(default_factory=set)  # the (method, mode, seed) that accepted nothing
     _models: dict[tuple[str, int], object] = field(default_factory=dict)
 
+    @property
+    def out(self) -> Path:
+        """The folder of its results."""
+        return self.output.folder
+
     def run(self, seed: int, mode: Mode = "centralized", **changes: object) -> Run:
         """The circumstances of one adaptation."""
         return Run(override(self.settings, changes), seed, self.study.grid.window, self.store, mode)

@@ -28,7 +28,7 @@ from ..data.writing import NAMES, PAGE, TABLE, files_of, name_classes, save_scan
 from ..methods import find_method, load_grid
 from ..profiles import settings_of
 from .html import Views, render, views
-from .summary import Summary, measurements_csv, summarise
+from .summary import ScanSummary, measurements_csv, summarise_scan
 
 # %% ../../nbs/report/05_export.ipynb #c62dfa4e
 def model_id(bundle: Bundle) -> str:
@@ -42,7 +42,7 @@ def _model_line(bundle: Bundle) -> str:
     return f"Model: {title}, {manifest.profile} profile, run {manifest.run[:8]}."
 
 
-def _notes(bundle: Bundle, summaries: Mapping[str, Summary]) -> list[str]:
+def _notes(bundle: Bundle, summaries: Mapping[str, ScanSummary]) -> list[str]:
     notes = []
     if not bundle.manifest.mode:
         notes.append("This model is not adapted. It suits only scans like those of the site that trained it.")
@@ -87,13 +87,13 @@ class Failures:
             raise RSAError(f"{len(sentences)} failures, as listed above{cases}{ending}")
 
 # %% ../../nbs/report/05_export.ipynb #42c8c5df
-def _summaries_in(output: Output) -> dict[str, Summary]:
+def _summaries_in(output: Output) -> dict[str, ScanSummary]:
     summaries = {}
     for name in output.names():
         entry, case = output.latest(name), name.removesuffix(".nii.gz")
         if name == files_of(case).mask and "/" not in name and entry.run == output.run:
             with suppress(ValidationError):  # it is from another release
-                summaries[case] = Summary.model_validate_json((output.unchanged(name) or entry).note)
+                summaries[case] = ScanSummary.model_validate_json((output.unchanged(name) or entry).note)
     return summaries
 
 
@@ -128,7 +128,7 @@ class Handover:
         """Write a scan's results."""
         output, names = self.output, files_of(scan.case)
         mask, uncertainty = to_mask(prediction.tumour, scan, self.classes), to_map(prediction.uncertainty, scan)
-        summary = summarise(scan, mask, prediction, self.settings, self.grid, self.spacing)
+        summary = summarise_scan(scan, mask, prediction, self.settings, self.grid, self.spacing)
         name_classes(output, self.classes)
         with output.drafting(note=summary.model_copy(update={"made_from": made_from}).model_dump_json()) as scratch:
             draft = save_scan(mask, scratch)

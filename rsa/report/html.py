@@ -25,7 +25,7 @@ from ..data.planes import orientation_after
 from ..data.scans import Array, Scan, plane_name, reoriented, side_letters, turn_of
 from ..plots import CLASS_COLOURS
 from .measurements import is_oriented
-from .summary import Summary
+from .summary import ScanSummary
 
 # %% ../../nbs/report/04_html.ipynb #10c44334
 class View(NamedTuple):
@@ -122,7 +122,7 @@ def _number(value: float, digits: int, unit: str = "") -> str:
     return "unknown" if math.isnan(value) else f"{value:.{digits}f}{unit}"
 
 
-def _most_doubtful_first(summaries: Mapping[str, Summary]) -> list[tuple[str, Summary]]:
+def _most_doubtful_first(summaries: Mapping[str, ScanSummary]) -> list[tuple[str, ScanSummary]]:
     """Cases with a reason for doubt before those without, and each group from the least confident."""
 
     def rank(case: str) -> tuple[bool, float, str]:
@@ -132,7 +132,7 @@ def _most_doubtful_first(summaries: Mapping[str, Summary]) -> list[tuple[str, Su
 
 # %% ../../nbs/report/04_html.ipynb #2a842976
 def render(
-    summaries: Mapping[str, Summary],
+    summaries: Mapping[str, ScanSummary],
     pictures: Mapping[str, Views],
     classes: Classes,
     model: str,

@@ -34,7 +34,8 @@ def test_a_left_tumour_is_drawn_on_the_right_in_true_proportions():
 
 def test_a_cohort_and_a_check_are_pictures_and_scores_are_a_table(study):
     assert len(pictures(rsa.open_cohort(study / "test"))) == 2 and len(pictures(rsa.check(study))) == 1
-    assert "| patient | 100.00 | 0.00 |" in shown(rsa.evaluate(study / "test", study / "test"))["text/markdown"]
+    perfect = list(rsa.open_cohort(study / "test", "labels").values())
+    assert "| patient | 100.00 | 0.00 |" in shown(rsa.evaluate(perfect, study / "test"))["text/markdown"]
 
 
 def test_a_mask_of_another_scan_is_not_drawn():

@@ -12,7 +12,7 @@ from scipy import ndimage
 
 import rsa
 from rsa.data.classes import TUMOUR, Class
-from rsa.data.cohort import open_cohort
+from rsa.data.cohort import open_cohort, open_labels
 from rsa.verbs import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:monai")
@@ -51,8 +51,8 @@ def test_classes_name_and_join_values(tmp_path, classes, expected, values):
 
 def test_one_structure_is_the_tumour(tmp_path):
     save(tmp_path / "a.nii", [0, 255])
-    for choice in ({}, {"label": 255}):
-        labels = open_cohort(tmp_path, "labels", **choice)
+    for label in ((), 255):
+        labels = open_labels(tmp_path, None, label, None)
         assert labels.classes == TUMOUR and row(labels, "a", 2) == [0, 1]
 
 
@@ -157,12 +157,14 @@ def test_slicer_segments_go_by_name_whatever_their_order_or_layer(tmp_path):
             open_cohort(tmp_path, "labels", label=label)
 
 
-def test_slicer_segments_keep_their_values_and_may_overlap_only_if_joined(tmp_path):
+def test_slicer_segments_keep_their_values_and_the_smaller_keeps_what_two_share(tmp_path, capsys):
     save_segments(tmp_path / "a.seg.nrrd", [[5, 5, 0], [0, 7, 7]], [("oedema", 0, 5), ("core", 1, 7)])
     assert row(open_cohort(tmp_path, "labels", classes="whole=oedema+7"), "a", 3) == [5, 5, 5]
-    for choice, expected in (({"classes": "all"}, "overlaps another class in 1 voxels"), ({}, "cannot tell")):
-        with pytest.raises(rsa.RSAError, match=expected):
-            open_cohort(tmp_path, "labels", **choice)["a"]
+    with pytest.raises(rsa.RSAError, match="cannot tell"):
+        open_cohort(tmp_path, "labels")["a"]
+    save_segments(tmp_path / "a.seg.nrrd", [[5, 5, 5], [0, 7, 0]], [("oedema", 0, 5), ("core", 1, 7)])
+    assert row(open_cohort(tmp_path, "labels", classes="all"), "a", 3) == [5, 7, 5]
+    assert "overlap in 1 voxels" in capsys.readouterr().err
 
 
 def test_bids_masks_are_classes(tmp_path):

@@ -12,7 +12,7 @@ from rsa.core.device import generator
 from rsa.data.augment import Sampler, augment
 from rsa.data.cohort import open_cohort
 from rsa.data.grid import Grid, choose_grid, preflight
-from rsa.data.labels import require_same_grid, tumour
+from rsa.data.labels import on_grid_of, tumour
 from rsa.data.phantom import patient
 from rsa.data.scans import from_reoriented, reoriented, voxel_size
 from rsa.data.slices import Example, to_mask, to_slices
@@ -33,7 +33,7 @@ def test_all_48_storage_orders_give_the_same_slices_and_come_back():
         scan = from_nifti(oblique().as_reoriented(np.column_stack([order, signs])), "a")
         assert np.array_equal(reoriented(scan), reoriented(first)) and voxel_size(scan) == (2, 0.8, 0.5)
         assert np.array_equal(from_reoriented(reoriented(scan), scan).voxels, scan.voxels)
-        require_same_grid(first, scan)
+        assert np.array_equal(on_grid_of(first, scan).voxels, first.voxels)
 
 
 def test_the_axial_view_is_simpleitks_lps(tmp_path):
@@ -106,9 +106,9 @@ def test_an_absurd_pixel_size_is_refused(size):
 
 def test_rounding_noise_between_a_scan_and_its_label_is_accepted_and_an_offset_is_not():
     scan = from_nifti(oblique(), "a")
-    require_same_grid(scan, replace(scan, affine=scan.affine + 1e-5))
+    on_grid_of(scan, replace(scan, affine=scan.affine + 1e-5))
     with pytest.raises(RSAError, match="different grids"):
-        require_same_grid(scan, replace(scan, affine=scan.affine + 0.5 * np.eye(4, k=3)))
+        on_grid_of(scan, replace(scan, affine=scan.affine + 0.5 * np.eye(4, k=3)))
 
 
 def test_labels_are_binary_however_they_are_saved():

@@ -142,7 +142,7 @@ def test_a_part_of_a_collection_can_be_named(tmp_path):
     assert open_cohort(nnunet / "imagesTs", sequence="T2")["x_02"].voxels.max() == 4
     assert open_cohort(nnunet / "labelsTr", "labels", label="cochlea")["x_01"].voxels.sum() == 16
     assert open_cohort(bids / "sub-001/anat/sub-001_T2w.nii.gz")["sub-001"].voxels.max() == 2
-    assert open_cohort(bids / "derivatives", "labels", "T2w")["sub-001"].voxels.sum() == 8
+    assert tumour(open_cohort(bids / "derivatives", "labels", "T2w")["sub-001"]).sum() == 8
     assert open_cohort(bids / "derivatives/manual_segmentation_masks_of_T1w", "labels")["sub-001"].voxels.sum() == 4
 
 

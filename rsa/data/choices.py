@@ -129,6 +129,14 @@ def _usual(regions: Regions, where: Path) -> Request:
     return as_request(tumours[0] if tumours else pick(regions, None, where, "label"))
 
 
+def _renumbered(request: Request, regions: Regions) -> Request:
+    """A model's classes go by name if these labels show that they are numbered in another way."""
+    named = {name.casefold(): tuple(map(str, values)) for name, values in regions.items()}
+    by_name = [Wanted(name, named.get(name.casefold(), members)) for name, members in request.wanted]
+    differs = any(set(old.members).isdisjoint(new.members) for old, new in zip(request.wanted, by_name, strict=True))
+    return request._replace(wanted=tuple(by_name)) if request.known and differs else request
+
+
 def _require_present(request: Request, values_in: ValuesIn, where: Path) -> None:
     typed = {int(member) for member in request.members() if member.isdecimal()}
     present = values_in(typed) if typed and not request.known else set()
@@ -156,7 +164,7 @@ def choose_values(request: Request, regions: Regions, values_in: ValuesIn, where
     """The classes of labels that hold values, and how each label is read to give them."""
     if not request.option and not regions:
         return TUMOUR, Reading()
-    request = request if request.option else _usual(regions, where)
+    request = _renumbered(request, regions) if request.option else _usual(regions, where)
     listed = tuple(_resolved(wanted, regions, request.option, where) for wanted in request.wanted)
     classes = _checked(listed or _all_of(values_in(None), regions), where)
     _require_present(request, values_in, where)
@@ -195,10 +203,12 @@ def _meant(member: str, numbers: Mapping[str, Collection[int | None]], option: s
 def _named_classes(request: Request, numbers: Mapping[str, set[int | None]], where: Path) -> list[Wanted]:
     if not request.wanted:
         return [Wanted(name, (name,)) for name in sorted(numbers, key=str.casefold)]
-    classes = []
+    classes, spelt = [], {name.casefold() for name in numbers}
     for name, members in request.wanted:
-        if request.known and name.casefold() in map(str.casefold, numbers):
+        if request.known and name.casefold() in spelt:
             members = (name,)
+        elif "+".join(members).casefold() in spelt:  # a name with a plus in it, such as GTV+2mm
+            members = ("+".join(members),)
         names = [found for member in members for found in _meant(member, numbers, request.option, where)]
         classes.append(Wanted(name or " + ".join(names), tuple(dict.fromkeys(names))))
     return classes
@@ -214,11 +224,8 @@ def _values_for(wanted: Sequence[Wanted], numbers: Mapping[str, set[int | None]]
     return values if len(set(together)) == len(together) else None
 
 
-def choose_named(
-    classes: ClassNames | Request, cases: Iterable[Structures], where: Path
-) -> tuple[Classes, dict[str, int]]:
+def choose_named(request: Request, cases: Iterable[Structures], where: Path) -> tuple[Classes, dict[str, int]]:
     """The classes of labels with these structures, and the value for each structure, by its casefolded name."""
-    request = classes if isinstance(classes, Request) else as_request(classes=classes)
     numbers = _numbers(cases)
     wanted = _named_classes(request, numbers, where)
     if not wanted:

@@ -66,9 +66,10 @@ TILES, FLARE = 8, 2.5
 def _flare_limit(tissue: Array) -> float:
     """A limit on values that only one part of a scan has. Voxels that are known not to be tissue are NaN."""
     black, white = np.nanpercentile(tissue, PERCENTILES)
-    tiles = [np.arange(length) * TILES // length for length in tissue.shape]
-    peaks = np.full((TILES, TILES, TILES), -np.inf)
-    np.fmax.at(peaks, np.ix_(*tiles), tissue)
+    peaks = tissue
+    for axis, length in enumerate(tissue.shape):
+        tiles = np.arange(length) * TILES // length
+        peaks = np.fmax.reduceat(peaks, np.unique(tiles, return_index=True)[1], axis)
     if not (peaks > black).any():
         return math.inf
     usual = np.percentile(peaks[peaks > black], 85)

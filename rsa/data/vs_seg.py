@@ -27,7 +27,9 @@ def cohorts_of(number: int) -> dict[str, str]:
 # %% ../../nbs/data/25_vs_seg.ipynb #c01f25b9
 _TUMOUR = re.compile("tv|an|rt an|tumour|tvt1", re.IGNORECASE)
 _DECOY = re.compile(
-    r".*(cochl|modiol|brain ?stem|skull).*|test|body|external|t[12]\+.*|vol ?\d.*|\d+ ?[my]", re.IGNORECASE
+    r".*(cochl|modiol|brain.?stem|skull|couch|chiasm|spinal.?cord).*|(optic.?nerve|lens|eye)(.?[lr])?|brain|skin|"
+    r"test|body|external|patient.?outline|t[12]\+.*|vol ?\d.*|\d+ ?[my]",
+    re.IGNORECASE,
 )
 
 

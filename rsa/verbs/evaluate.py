@@ -14,14 +14,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..core.messages import RSAError, progress, say
+from ..core.messages import RSAError, listed, progress, say
 from ..core.threads import in_threads
-from ..data.choices import ClassNames, Names, as_names, as_request
+from ..data.choices import ClassNames, Names, Request, Wanted, as_names
 from ..data.classes import TUMOUR, Class, Classes, class_masks
-from ..data.cohort import Cohort, Scans, named_like, open_cohort, open_masks, require_pairs, values_in, with_classes
-from ..data.folders import holds_our_masks
+from ..data.cohort import Cohort, Scans, named_like, open_labels, open_masks, require_pairs, values_in, with_classes
 from ..data.grid import has_placeholder_geometry, pixel_size
 from ..data.labels import Reading, on_grid_of, shown
+from ..data.layouts import Regions, holds_our_masks
 from ..data.planes import Slicing, as_plane
 from ..data.scans import reoriented, voxel_size
 from ..data.structures import Structured
@@ -111,31 +111,78 @@ def _made_for(masks: Cohort, given: Scans) -> Classes:
         return tuple(Class(name, values) for name, values in masks.regions.items())
     return () if masks.classes == TUMOUR else masks.classes
 
-# %% ../../nbs/verbs/04_evaluate.ipynb #3280c56c
-def _classes_in_masks(made_for: Classes, labels: Cohort, picked: Sequence[int], held: set[int]) -> Classes:
-    """The labels' classes, with the values that they have in the masks. `picked` are the values of `--label`."""
-    is_tumour = [name for name, _ in labels.classes] == ["tumour"]
-    if is_tumour and len(made_for) < 2 and len(held) < 2:  # a mask of one tumour, whatever values it was learnt from
-        return (Class("tumour", tuple(held) or (1,)),)
-    if picked:
-        return (Class("tumour", tuple(picked)),)
-    named = {name.casefold(): values for name, values in made_for}
-    return tuple(Class(name, named.get(name.casefold(), values)) for name, values in labels.classes)
+# %% ../../nbs/verbs/04_evaluate.ipynb #b5331ed7
+def _stored_values(labels: Cohort, structure: Class) -> tuple[int, ...]:
+    """The values that a class has in the labels' files. There are none if it was not chosen by them."""
+    becomes = labels.reading.becomes or {} if labels.reading else {}
+    return tuple(value for value in becomes if becomes[value] == structure.values[0])
+
+
+def _parts(labels: Cohort, structure: Class) -> set[str]:
+    """The labels' own names for what a class is made of, casefolded."""
+    stored = set(_stored_values(labels, structure))
+    regions = {name.casefold(): values for name, values in labels.regions.items() if stored.issuperset(values)}
+    names = set(regions) if stored == set[int]().union(*regions.values()) else set()
+    for entry in labels.entries.values():
+        if isinstance(entry, Structured) and entry.values:
+            names |= {name for name, value in entry.values.items() if value == structure.values[0]}
+    return names
+
+
+def _by_name(structure: Class, labels: Cohort, named: Regions) -> tuple[int, ...]:
+    """The values of a class in masks that have these names. There are none if no name fits."""
+    known, parts = {name.casefold(): values for name, values in named.items()}, _parts(labels, structure)
+    if structure.name.casefold() in known and not (parts and parts <= known.keys()):
+        return known[structure.name.casefold()]
+    return tuple(value for name in known if name in parts for value in known[name])
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #a584493c
+def _classes_in_masks(labels: Cohort, named: Regions, held: set[int]) -> Classes:
+    """The labels' classes, with the values that they have in the masks."""
+    if len(labels.classes) == 1 and len(named) < 2 and len(held) < 2:  # whatever values it was learnt from
+        return (Class(labels.classes[0].name, tuple(held) or (1,)),)
+    found = {structure: _by_name(structure, labels, named) for structure in labels.classes}
+    taken = {value for values in found.values() for value in values}
+    for structure in [structure for structure in found if not found[structure]]:
+        values = _stored_values(labels, structure)
+        others = [name for name in named if set(named[name]) & set(values or structure.values)]
+        if others and (not values or taken.intersection(values)):
+            raise RSAError(
+                f"the masks have no class called {structure.name!r}, but only {listed(named)}; "
+                "give each class its name in the masks, with --classes NAME=..."
+            )
+        if others:
+            say(f"{structure.name} is scored against the masks' {listed(others)}, which has the same value.")
+        found[structure] = values or structure.values
+    return tuple(Class(structure.name, values) for structure, values in found.items())
+
+# %% ../../nbs/verbs/04_evaluate.ipynb #caa91556
+def _drawn_like(masks: Cohort, labels: Cohort) -> Cohort:
+    """Masks that are made of named structures, with the classes of the labels."""
+    where = Path("the masks")
+    named = dict(with_classes(masks, Request("classes"), where).classes)
+    wanted = []
+    for name, values in _classes_in_masks(labels, named, {values[0] for values in named.values()}):
+        members = tuple(member for member in named if named[member][0] in values)
+        wanted.append(Wanted(name, members or (name,)))
+    return with_classes(masks, Request("classes", tuple(wanted)), where)
 
 # %% ../../nbs/verbs/04_evaluate.ipynb #e44482f8
-def _read_like(masks: Cohort, made_for: Classes, labels: Cohort, by_label: bool) -> Cohort:
+def _read_like(masks: Cohort, labels: Cohort) -> Cohort:
     """The masks, with the classes of the labels in the same order."""
-    if not by_label and all(isinstance(entry, Structured) for entry in masks.entries.values()):
-        return with_classes(masks, as_request(classes=labels.classes), Path("the masks"))
-    picked = list(labels.reading.becomes or ()) if by_label and labels.reading else []
+    tumour = TUMOUR[0]
+    is_chosen = labels.classes != TUMOUR or _stored_values(labels, tumour) or _parts(labels, tumour)
+    if is_chosen and all(isinstance(entry, Structured) for entry in masks.entries.values()):
+        return _drawn_like(masks, labels)
+    named = masks.regions if masks.classes == TUMOUR else dict(masks.classes)
     if masks.reading and masks.reading.becomes:  # their classes were chosen when they were opened
-        held, reading = set(masks.reading.becomes.values()), masks.reading
-    elif by_label and not picked:
-        return replace(masks, classes=TUMOUR, reading=Reading())
-    else:
+        held, reading, named = set(masks.reading.becomes.values()), masks.reading, dict(masks.classes)
+    elif is_chosen or _by_name(tumour, labels, named):
         held = values_in(masks)
         reading = Reading({value: value for value in held if value > 0})
-    classes = _classes_in_masks(made_for, labels, picked, held)
+    else:
+        return replace(masks, classes=TUMOUR, reading=Reading())
+    classes = _classes_in_masks(labels, named, held)
     unscored = held - {value for structure in classes for value in structure.values}
     if unscored:
         say(f"The masks also have the value {shown(unscored)}, which is in no class that is scored.")
@@ -184,13 +231,11 @@ def evaluate(
         `axial`, `coronal` or `sagittal`, to score slices of that plane. By default, a stack keeps its own.
     """
     slicing, predicted = Slicing(as_plane(plane)), open_masks(masks)
-    made_for = _made_for(predicted, masks)
-    classes = classes or (None if as_names(label) else made_for)
-    truths = named_like(open_cohort(labels, "labels", sequence, label, classes), predicted).sliced(slicing)
+    classes = classes or (None if as_names(label) else _made_for(predicted, masks))
+    truths = named_like(open_labels(labels, sequence, label, classes), predicted).sliced(slicing)
     _require_apart(predicted, truths)
     require_pairs(predicted, truths, "mask")
-    by_label = not classes and truths.classes == TUMOUR
-    predicted = _read_like(predicted, made_for, truths, by_label).sliced(slicing)
+    predicted = _read_like(predicted, truths).sliced(slicing)
     judged = in_threads(lambda case: _score_case(case, predicted, truths, spacing), predicted)
     scores, in_pixels = zip(*progress(judged, "evaluate", len(predicted)), strict=True)
     unsized = sum(in_pixels)

@@ -21,7 +21,7 @@ from ..core.messages import RSAError, say
 from ..core.store import Store
 from ..data.choices import ClassNames, Names
 from ..data.classes import class_masks
-from ..data.cohort import Cohort, Scans, named_like, open_cohort, open_labelled
+from ..data.cohort import Cohort, Scans, named_like, open_cohort, open_labelled, open_labels
 from ..data.facts import Facts, observe, summarise
 from ..data.grid import Grid, GridSettings, pixel_size, source_grid
 from ..data.scans import Scan, reoriented
@@ -37,7 +37,7 @@ def _open_source(
 ) -> tuple[Cohort, Cohort]:
     if labels is not None:
         images = open_cohort(source, sequence=sequence)
-        return images, named_like(open_cohort(labels, "labels", sequence, label, classes), images)
+        return images, named_like(open_labels(labels, sequence, label, classes), images)
     if not isinstance(source, str | os.PathLike):
         raise RSAError("scans in memory need their labels too: train(scans, labels=...)")
     images, found = open_labelled(source, sequence, label, classes)

@@ -18,6 +18,7 @@ from .drawings import Drawing
 from .outlined import Outlined, drawings_by_patient, links_of, remarks_on
 from .series import Series
 from .survey import DAMAGED, Archive, survey
+from ..structures import names_in
 
 # %% ../../../nbs/data/dicom/08_archive.ipynb #b45b9177
 def other_files(archive: Archive) -> list[Remark]:
@@ -40,7 +41,7 @@ def account_for(drawings: Collection[Drawing], labels: Collection[tuple[str, Out
     for path, drawing in {drawing.path: drawing for drawing in drawings if drawing.path not in used}.items():
         if drawing.fault:
             why = "it is damaged"
-        elif path in fitting or drawing.is_ours:
+        elif path in fitting or (drawing.is_ours and used):
             why = "the label comes from another file"
         else:
             why = "it belongs to no chosen series, nor to its frame of reference"
@@ -70,15 +71,7 @@ def choose_structures(
     """The classes that were asked for, and the label value of each structure's name."""
     if request.option != "classes":
         return TUMOUR, dict.fromkeys(request.members(), 1)
-    names, faults = [], []
-    for case, label in labels:
-        try:
-            names.append(label.names(case))
-        except RSAError as error:  # which is raised again when that label is read
-            faults.append(error)
-    if faults and not names:
-        raise faults[0]
-    return choose_named(request, names, where)
+    return choose_named(request, names_in(labels), where)
 
 # %% ../../../nbs/data/dicom/08_archive.ipynb #c583a6e9
 class Found(NamedTuple):

@@ -139,7 +139,9 @@ def choose_series(
         case = patient if len(by_study) == 1 else f"{patient}_study-{short_hash(study)}"
         cases[case] = _one_of(patient, found, merit)
     if not cases and not sequence:
-        return Choice({patient: _undecided(patient, offered, "it has no scan to use")}, [])
+        return Choice(
+            {patient: _undecided(patient, offered, "it has no scan to use, unless --sequence gives its number")}, []
+        )
     chosen = list(cases.values())
     undecided = {path for series in chosen if not series.planes for path in series.paths}
     unused = [series for series in offered if series not in chosen and series.paths[0] not in undecided]

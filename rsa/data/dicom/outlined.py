@@ -20,6 +20,7 @@ from .series import Series
 from .structures import Structure, fill, is_repeat
 from .survey import Archive
 from ..scans import Array, Scan
+from ..structures import painted
 from ..vs_seg import tumour_name
 
 # %% ../../../nbs/data/dicom/07_outlined.ipynb #0882291c
@@ -118,21 +119,21 @@ def _require_alike(one: Array, other: Array, paths: Sequence[Path], case: str) -
         raise RSAError(f"{case} has two different outlines of one name, in {' and '.join(map(str, paths))}; keep one")
 
 # %% ../../../nbs/data/dicom/07_outlined.ipynb #106d0e41
-def _painted(chosen: Mapping[int, Sequence[Drawn]], scan: Scan) -> Array:
-    voxels = np.zeros(scan.voxels.size, np.min_scalar_type(max(chosen)))
-    indices = {value: np.flatnonzero(_mask_of(drawn, scan)) for value, drawn in chosen.items()}
-    for value in sorted(indices, key=lambda value: (-len(indices[value]), -value)):
-        voxels[indices[value]] = value
-    is_drawn = {value: any(drawn.structure.patches for drawn in chosen[value]) for value in chosen}
-    missed = [value for value in chosen if is_drawn[value] and not len(indices[value])]
-    if missed and not voxels.any():
+def _label_of(chosen: Mapping[int, Sequence[Drawn]], scan: Scan) -> Scan:
+    missed = []
+
+    def mask_for(value: int) -> Array:
+        mask = _mask_of(chosen[value], scan)
+        if not mask.any() and any(drawn.structure.patches for drawn in chosen[value]):
+            missed.append(value)
+        return mask
+
+    label = painted(scan, ((value, mask_for(value)) for value in chosen))
+    if missed and not label.voxels.any():
         raise RSAError(f"the outlines of {scan.case} enclose no voxel of its scan")
     if missed:
         say(f"{scan.case}: the outlines of {len(missed)} of its classes enclose no voxel of its scan.")
-    shared = sum(map(len, indices.values())) - np.count_nonzero(voxels)
-    if shared:
-        say(f"{scan.case}: its classes overlap in {shared} voxels, which go to the smaller class.")
-    return voxels.reshape(scan.voxels.shape)
+    return label
 
 # %% ../../../nbs/data/dicom/07_outlined.ipynb #64d7efba
 @dataclass(frozen=True, repr=False)
@@ -155,7 +156,7 @@ class Outlined:
         return {structure.name: structure.number for structure, _ in reversed(_structures(self, case))}
 
     def on(self, scan: Scan) -> Scan:
-        return replace(scan, voxels=_painted(_chosen(self, scan.case), scan))
+        return _label_of(_chosen(self, scan.case), scan)
 
     def read(self, case: str, blank: bool = False) -> Scan:
         grid = self.series.read(case, blank=True)

@@ -76,7 +76,7 @@ def _plane(header: Dataset, path: Path, frame: int) -> Plane:
         origin=numbers("PlanePosition", "ImagePositionPatient").reshape(3),
         steps=sizes * directions / np.linalg.norm(directions, axis=1, keepdims=True),
         thickness=abs(numbers("PixelMeasures", "SliceThickness", 1).item()) or 1,
-        slope=numbers("PixelValueTransformation", "RescaleSlope", 1).item(),
+        slope=numbers("PixelValueTransformation", "RescaleSlope", 1).item() or 1,
         intercept=numbers("PixelValueTransformation", "RescaleIntercept", 0).item(),
     )
 

@@ -34,7 +34,9 @@ def case_id(patient: str, study: str) -> str:
 
 # %% ../../../nbs/data/dicom/05_survey.ipynb #f8c4b86e
 LOCALISER, PICTURE, CAPTURE = "a localiser", "a screen save, mosaic or other picture", "a secondary capture"
-_SCOUT = re.compile(r"locali[sz]|scout|survey|smartbrain|topogram|(?<![a-z0-9])(loc(?![a-z])|(3|tri|three).?pl)", re.I)
+_SCOUT = re.compile(
+    r"lo[ck]ali[sz](?!ation)|scout|survey|smartbrain|topogram|(?<![a-z0-9])(loc(?![a-z])|(3|tri|three).?pl)", re.I
+)
 
 
 def _aside(header: Dataset) -> str:
@@ -63,7 +65,7 @@ def _image(header: Dataset, path: Path) -> Series:
         space=text(header, "FrameOfReferenceUID"),
         modality=text(header, "Modality"),
         number=int(digits[1]) if digits else None,
-        description=text(header, "SeriesDescription"),
+        description=text(header, "SeriesDescription") or text(header, "ProtocolName"),
         aside=_aside(header),
     )
     try:

@@ -12,7 +12,7 @@ import rsa
 from rsa.data.augment import AugmentSettings
 from rsa.data.classes import TUMOUR, Class, class_masks
 from rsa.data.cohort import labels_within, open_cohort, pair
-from rsa.data.facts import ClassFacts, can_mirror, observe, rounded_range, summarise
+from rsa.data.facts import ClassFacts, can_mirror, observe, rounded_range, summarise_facts
 from rsa.data.grid import source_grid
 from rsa.data.phantom import patient
 from rsa.data.planes import Slicing
@@ -27,7 +27,7 @@ def observed(pairs, classes):
 
 
 def facts_of(pairs, classes):
-    return summarise(observed(pairs, classes), classes)
+    return summarise_facts(observed(pairs, classes), classes)
 
 
 @cache
@@ -59,9 +59,9 @@ def test_tumours_that_all_lie_on_one_side_may_be_mirrored(count, classes):
 def test_a_lesion_is_known_by_its_figures_or_by_its_name():
     assert facts_of(heads(), (Class("1", (1,)),))[0].kind == "lesion"
     alike = observed(heads()[:1], TUMOUR) * 30
-    kinds = {name: summarise(alike, (Class(name, (1,)),))[0].kind for name in ("tumour", "GTV_1", "glioma", "stomach")}
+    kinds = {name: summarise_facts(alike, (Class(name, (1,)),))[0].kind for name in ("tumour", "GTV_1", "glioma", "stomach")}
     assert kinds == {"tumour": "lesion", "GTV_1": "lesion", "glioma": "lesion", "stomach": "organ"}
-    assert summarise(alike[:4], (Class("stomach", (1,)),))[0].kind == "lesion", "four scans prove nothing"
+    assert summarise_facts(alike[:4], (Class("stomach", (1,)),))[0].kind == "lesion", "four scans prove nothing"
 
 
 def test_a_class_that_one_scan_lacks_is_no_organ_and_one_that_all_lack_has_no_volume():
@@ -163,9 +163,9 @@ def real_observations(folder):
 def test_the_real_studies_get_the_right_rules_together_alone_and_from_few_scans(real_data, study, kinds, safe):
     observations, classes = real_observations(real_data / study / "source")
     unnamed = tuple(Class(str(number), (number,)) for number in range(1, len(classes) + 1))
-    facts = summarise(observations, unnamed)
+    facts = summarise_facts(observations, unnamed)
     assert [class_facts.kind for class_facts in facts] == kinds and can_mirror(facts) == safe
     for index in range(len(classes)):
         alone = [scan._replace(sightings=[scan.sightings[index]]) for scan in observations]
-        assert can_mirror(summarise(alone, TUMOUR)) == safe
-        assert safe or not can_mirror(summarise(alone[:3], TUMOUR))
+        assert can_mirror(summarise_facts(alone, TUMOUR)) == safe
+        assert safe or not can_mirror(summarise_facts(alone[:3], TUMOUR))

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from rsa.data.classes import Class, class_masks
 from rsa.data.cohort import labels_within, open_cohort
-from rsa.data.facts import ClassFacts, observe, summarise
+from rsa.data.facts import ClassFacts, observe, summarise_facts
 from rsa.data.grid import choose_grid, source_grid
 from rsa.data.labels import tumour
 from rsa.data.phantom import VOXEL_MM, patient
@@ -149,7 +149,7 @@ def through_the_outline(labels, classes, grid, facts):
 def facts_from(labels, classes):
     masks = [class_masks(reoriented(label), classes) for label in labels]
     pairs = zip(labels, masks, strict=True)
-    return summarise([observe(label, marked, voxel_size(label)[1:]) for label, marked in pairs], classes)
+    return summarise_facts([observe(label, marked, voxel_size(label)[1:]) for label, marked in pairs], classes)
 
 
 @pytest.mark.parametrize(

@@ -139,8 +139,7 @@ def invert(source: nn.Module, slices: Sequence[Slice], settings: InversionSettin
         for _ in range(settings.steps):
             seen = run_encoder(model, levels, x)
             losses = style_loss(model, seen) + settings.content_weight * content_loss(seen, content)
-            optimiser.zero_grad()
-            losses.sum().backward()
+            (x.grad,) = torch.autograd.grad(losses.sum(), x)
             optimiser.step()
         return x.detach().clamp(0, 1).half().cpu()
 

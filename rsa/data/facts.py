@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Positive', 'Facts', 'FEW', 'LARGE_CM3', 'ClassFacts', 'can_mirror', 'count_pieces', 'Sighting', 'Observation',
-           'observe', 'rounded_range', 'is_regular', 'usual_side', 'belongs_to_a_side', 'summarise']
+           'observe', 'rounded_range', 'is_regular', 'usual_side', 'belongs_to_a_side', 'summarise_facts']
 
 # %% ../../nbs/data/20_facts.ipynb #1edd14d4
 import math
@@ -156,7 +156,7 @@ def belongs_to_a_side(sightings: Sequence[Sighting], is_organ: bool, usual_sides
     return is_organ or is_large or -side in usual_sides
 
 # %% ../../nbs/data/20_facts.ipynb #d845c7b0
-def summarise(observations: Sequence[Observation], classes: Classes) -> Facts:
+def summarise_facts(observations: Sequence[Observation], classes: Classes) -> Facts:
     """The facts of each class, from all the scans of a source cohort."""
     by_class = [[scan.sightings[index] for scan in observations] for index in range(len(classes))]
     present = [[seen for seen in sightings if seen] for sightings in by_class]

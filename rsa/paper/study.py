@@ -25,9 +25,9 @@ from ..data.grid import Grid
 from ..data.phantom import make_phantom, patient
 from ..data.scans import Scan, reoriented
 from ..data.slices import Example, Labelled, Slice, slice_cohort
+from ..data.source import read_source
 from ..data.vs_seg import patient_number
 from ..metrics import Mask
-from ..verbs.train import read_source
 
 # %% ../../nbs/paper/01_study.ipynb #c7f12b35
 @dataclass(frozen=True)

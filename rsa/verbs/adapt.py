@@ -28,7 +28,7 @@ from ..data.classes import Classes
 from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.grid import Grid
 from ..data.slices import Slice, slice_cohort, to_mask
-from ..data.writing import files_of, input_paths, name_classes, open_masks, save_scan
+from ..data.writing import files_of, input_paths, masks_output, name_classes, save_scan
 from ..methods import describe, find_method, load_grid, load_models
 from ..profiles import refuse_experiment_settings, refuse_source_settings, settings_of, settings_to_store
 from ..report.adaptation import is_whole, open_report, write_report
@@ -153,7 +153,7 @@ def adapt(
         slices = slice_cohort(cohort, None, grid, spacing, store).slices
         name = run_id(chosen, models, slices, grid, method, mode, settings, seed)
         done, report = finished(folder, name, overwrite), open_report(folder, name, inputs, overwrite, chosen.reviews)
-        online = None if masks is None else open_masks(masks, cohort, inputs, name, overwrite)
+        online = None if masks is None else masks_output(masks, cohort, inputs, name, overwrite)
         if online:
             online.require_replaceable(files_of(case).mask for case in cohort)
         elif done and (not chosen.reviews or (report and is_whole(report))):

@@ -20,7 +20,7 @@ from ..data.cohort import Cohort, Scans, open_cohort
 from ..data.grid import preflight
 from ..data.scans import Scan
 from ..data.slices import Slice, to_mask, to_slices
-from ..data.writing import input_paths, open_masks
+from ..data.writing import input_paths, masks_output
 from ..methods import find_method, load_grid, load_models
 from ..profiles import settings_of
 from ..report.export import Handover, model_id
@@ -132,7 +132,7 @@ def segment(
         masks = {mask.case: mask for mask in _masks(predictor, cohort)}
         return Cohort(masks, classes=predictor.settings.classes, slicing=cohort.slicing)
     with claimed(output_folder(out)):
-        output = open_masks(out, cohort, input_paths(opened, scans), model_id(opened), overwrite)
+        output = masks_output(out, cohort, input_paths(opened, scans), model_id(opened), overwrite)
         handover = Handover(output, opened, cohort, spacing, dicom_seg)
         _write_all(predictor, cohort, handover)
         return handover.finish()

@@ -59,7 +59,9 @@ def test_tumours_that_all_lie_on_one_side_may_be_mirrored(count, classes):
 def test_a_lesion_is_known_by_its_figures_or_by_its_name():
     assert facts_of(heads(), (Class("1", (1,)),))[0].kind == "lesion"
     alike = observed(heads()[:1], TUMOUR) * 30
-    kinds = {name: summarise_facts(alike, (Class(name, (1,)),))[0].kind for name in ("tumour", "GTV_1", "glioma", "stomach")}
+    kinds = {
+        name: summarise_facts(alike, (Class(name, (1,)),))[0].kind for name in ("tumour", "GTV_1", "glioma", "stomach")
+    }
     assert kinds == {"tumour": "lesion", "GTV_1": "lesion", "glioma": "lesion", "stomach": "organ"}
     assert summarise_facts(alike[:4], (Class("stomach", (1,)),))[0].kind == "lesion", "four scans prove nothing"
 

@@ -13,7 +13,7 @@ import torch
 from scipy import ndimage
 
 import rsa
-from rsa.contract import Adapted, Method, Prediction
+from rsa.contract import Adapted, Method, Prediction, leave_alone
 from rsa.data.cohort import open_cohort
 from rsa.data.labels import tumour
 from rsa.methods import METHODS
@@ -180,13 +180,20 @@ def test_on_wide_scans_too_a_cell_is_what_segment_and_evaluate_give(copy, opened
         assert_same_scores(by_title[METHODS[name].title], scores)
     assert_same_scores(ablate(experiment, "t_r").rows[0], rows["rsa"])
 
-    models = (
-        METHODS["rsa"]
-        .adapt(experiment.models(METHODS["rsa"].parts, 0), experiment.study.target.slices, experiment.run(0))
-        .models
-    )
-    raw = METHODS["rsa"].predict(models, experiment.study.scored.slices, settings).tumour
-    assert experiment.score("raw", 0, raw).patient.assd != rows["rsa"].patient.assd, "the width must make a difference"
+
+def test_a_table_drops_the_same_unsure_piece_of_a_wide_scan_as_segment(copy, opened, bundle, tmp_path, monkeypatch):
+    def two_pieces(models, scan, settings):
+        gamma = torch.zeros(len(scan), *scan[0].image.shape)
+        gamma[2:6, :, 2:8, 2:8], gamma[12:16, :, -8:-2, -8:-2] = 0.95, 0.6
+        return Prediction(gamma, gamma, gamma)
+
+    monkeypatch.setitem(METHODS, "pieces", Method(leave_alone, predict=two_pieces))
+    made = rsa.adapt(bundle, copy / "target", tmp_path / "pieces", method="pieces")
+    assert rsa.segment(made, copy / "test")["test-00"].voxels.any((0, 1)).sum() == 8
+    widen(copy / "test")
+    masks = rsa.segment(made, copy / "test")
+    assert masks["test-00"].voxels.any((0, 1)).sum() == 4
+    assert_same_scores(compare(opened(copy), ["pieces"]).rows[-1], rsa.evaluate(masks, copy / "test"))
 
 
 def test_a_batch_row_scores_the_masks_that_adapt_writes_on_the_way(opened, study, bundle, tmp_path):

@@ -105,7 +105,8 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run) -> Adapted:
         student = self_train(start, slices, labels, settings.student, run) if admitted else start
     found = sum(case.confidence > 0 for case in cases)
     used = sum(len(cases[index].scan) for index in admitted)
-    say(f"The votes found a tumour in {found} of {len(cases)} scans, and the model learnt from {len(admitted)}.")
+    what = f"a {settings.classes[0].name}" if len(settings.classes) == 1 else "something"
+    say(f"The votes found {what} in {found} of {len(cases)} scans, and the model learnt from {len(admitted)}.")
 
     def segment(scan: Sequence[Slice]) -> Tensor:
         return winners(run.stage(read_with, student, scan, settings)["tumour"].float(), dim=1)

@@ -10,9 +10,11 @@ from test_choices import save_segments
 from test_folders import AFFINE, IMAGE, LABEL, assert_reads, build, save
 
 import rsa
+from rsa.core.outputs import Output
 from rsa.data.classes import Class
 from rsa.data.cohort import labels_within, open_cohort
 from rsa.data.scanner import write_series, write_structures
+from rsa.data.writing import save_scan
 
 TWO = LABEL.copy()
 TWO[20:24, 5:9, 3:6] = 2
@@ -146,3 +148,11 @@ def test_a_lone_organ_at_risk_is_no_tumour(tmp_path, capsys, name):
     write_series(scan, tmp_path / "in")
     write_structures({name: label}, tmp_path / "in")
     assert "cannot tell which is the tumour" in converted(tmp_path, capsys, status=1)[2]
+
+
+def test_our_own_masks_of_several_classes_open_as_they_are(tmp_path):
+    voxels = np.arange(24, dtype=np.uint8).reshape(2, 3, 4) % 3
+    with Output(tmp_path, "masks").drafting() as scratch:
+        save_scan(rsa.Scan("a", voxels, AFFINE), scratch)
+        (scratch / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "liver": 1, "spleen": 2}}))
+    assert np.array_equal(open_cohort(tmp_path, "labels")["a"].voxels, voxels)

@@ -22,7 +22,7 @@ from .choices import ClassNames, Names, Request, as_name, as_request, choose_nam
 from .classes import TUMOUR, Classes
 from .folders import Part, channel_of, detached_data, holds_images, open_folder
 from .labels import Reading, on_grid_of, whole_values
-from .layouts import PLAIN, Regions
+from .layouts import PLAIN, Regions, holds_our_masks
 from .partners import partners
 from .pictures import Pictures, telling_slices, thumbnail
 from .planes import Slicing
@@ -225,7 +225,15 @@ def open_cohort(
     """
     if part not in ("images", "labels"):
         raise RSAError(f"a cohort has `images` and `labels`, but no {part!r}")
-    cohort = _open(scans, part, as_name(sequence), as_request(label, classes))
+    request = as_request(label, classes)
+    if (
+        part == "labels"
+        and not request.option
+        and isinstance(scans, str | os.PathLike)
+        and holds_our_masks(Path(scans).expanduser())
+    ):
+        return open_masks(scans)
+    cohort = _open(scans, part, as_name(sequence), request)
     return replace(cohort, reading=None) if cohort.reading == Reading() else cohort
 
 # %% ../../nbs/data/13_cohort.ipynb #ad60b2b0

@@ -226,13 +226,10 @@ def open_cohort(
     if part not in ("images", "labels"):
         raise RSAError(f"a cohort has `images` and `labels`, but no {part!r}")
     request = as_request(label, classes)
-    if (
-        part == "labels"
-        and not request.option
-        and isinstance(scans, str | os.PathLike)
-        and holds_our_masks(Path(scans).expanduser())
-    ):
-        return open_masks(scans)
+    if part == "labels" and not request.option and isinstance(scans, str | os.PathLike):
+        folder = Path(scans).expanduser()
+        if holds_our_masks(folder) and not (folder / "labels").is_dir():
+            return open_masks(folder)
     cohort = _open(scans, part, as_name(sequence), request)
     return replace(cohort, reading=None) if cohort.reading == Reading() else cohort
 

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['Lesson', 'lesson']
 
-# %% ../nbs/13_lessons.ipynb #4e3d739b
+# %% ../nbs/13_lessons.ipynb #2d8261ab
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+import matplotlib.pyplot as plt
 import torch
 from torch import Tensor, nn
 
 import rsa
 from .contract import Mode, Models, Run
 from .core.bundle import Bundle
+from .core.device import seeded
+from .core.loop import fit
 from .core.messages import without_remarks
+from .core.optimisers import Optimiser, StepSettings
 from .core.settings import override
 from .core.store import Store
 from .data.cohort import open_cohort
@@ -35,7 +39,7 @@ from .plus.slabs import by_scan
 from .profiles import load_settings, settings_of
 from .verbs.train import train
 
-# %% ../nbs/13_lessons.ipynb #a55d423d
+# %% ../nbs/13_lessons.ipynb #34d664ba
 @dataclass(frozen=True)
 class Lesson:
     """A phantom study, and the source models trained on it."""
@@ -79,6 +83,32 @@ class Lesson:
     def changed(self, mode: Mode = "centralized", **changes: object) -> Run:
         """The lesson's run in another mode or with other settings."""
         return replace(self.run, mode=mode, settings=override(self.run.settings, changes))
+
+    def practise(
+        self, model: nn.Module, loss: Callable[[int], Tensor], *, steps: int, lr: float, optimiser: Optimiser = "adam"
+    ) -> list[float]:
+        """Train `model` in place on `loss(step)`, draw the loss curve, and return the losses. Nothing is stored.
+
+        The model is moved to the device, where `loss` must put its tensors. PyTorch's random numbers are seeded, so
+        `loss` may draw from them. The `smoke` profile takes three steps at most.
+        """
+        if self.bundle.manifest.profile == "smoke":
+            steps = min(steps, 3)
+        settings = StepSettings(batch_size=1, optimiser=optimiser, learning_rate=lr, schedule="cosine", clip_norm=1)
+        with seeded(0):
+            losses = fit(
+                model,
+                lambda step, _: [torch.tensor([step])],
+                lambda step: loss(int(step)),
+                settings,
+                steps=steps,
+                seed=0,
+                label="practice",
+            )
+        _, panel = plt.subplots(figsize=(5, 2.2), layout="constrained", dpi=90)
+        panel.plot(losses, linewidth=1)
+        panel.set(xlabel="step", ylabel="loss")
+        return losses
 
     def compare(self, segmenters: Mapping[str, nn.Module]) -> None:
         """Draw each segmenter's masks of five `test` patients, beside its Dice over all that cohort's tumour slices."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from rsa.verbs.unwrap import unwrap
     from rsa.verbs.wrap import wrap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Bundle",
     "RSAError",

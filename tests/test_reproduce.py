@@ -45,7 +45,7 @@ def test_every_notebook_takes_the_same_parameters_and_defines_no_logic():
 
 
 def test_one_command_writes_every_table_and_figure(results):
-    tables, pictures = ["table1", "table2", "table3", "table4", "claims"], ["figure1", "figure2"]
+    tables, pictures = ["table1", "table2", "table3", "table4", "claims"], ["gap", "figure1", "figure2"]
     expected = {f"{name}.{kind}" for name in tables for kind in ("csv", "md", "tex")}
     expected |= {f"{name}.{kind}" for name in pictures + tables[1:4] for kind in ("png", "pdf")}
     assert {path.name for path in results.glob("[!.]*")} == expected | {"run.json", "cases.csv", "notebooks"}

@@ -6,12 +6,12 @@
 __all__ = ['Model', 'Made', 'device', 'default_profile', 'precision', 'autocast', 'layout', 'place', 'weights', 'within_memory',
            'no_overdraft', 'in_batches', 'generator', 'seeded', 'in_turn']
 
-# %% ../../nbs/core/05_device.ipynb #14b3b99b
+# %% ../../nbs/core/05_device.ipynb #7776bc71
 import hashlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .cores import give_way, sharing_cores
 from .distributed import join
 from .environment import check_environment, chosen, plain
 from .messages import RSAError, say
@@ -126,8 +127,8 @@ def no_overdraft() -> Iterator[None]:
     finally:
         process.rlimit(psutil.RLIMIT_DATA, _UNLIMITED)
 
-# %% ../../nbs/core/05_device.ipynb #bda7c7f7
-_BATCH_PIXELS = {"cpu": 2**18, "mps": 2**19, "cuda": 2**21}
+# %% ../../nbs/core/05_device.ipynb #81d4938b
+_BATCH_PIXELS = {"cpu": 2**17, "mps": 2**19, "cuda": 2**21}
 
 
 Made = TypeVar("Made")
@@ -139,6 +140,7 @@ def in_batches(work: Callable[[slice], Made], images: Sequence[Tensor], copies: 
     for shape, alike in groupby(image.shape for image in images):
         end, pixels = start + len(list(alike)), shape.numel() * copies
         while start < end:
+            give_way()
             size = 1 if plain() else max(1, min(_BATCH_PIXELS[kind] // pixels, end - start))
             with within_memory("even one slice is too much for it. Free it of other work, or use another device"):
                 try:
@@ -181,7 +183,7 @@ def seeded(*name: int | str) -> Iterator[None]:
     with torch_defaults(), _DrawingFrom(generator(*name)):
         yield
 
-# %% ../../nbs/core/05_device.ipynb #5aa834b1
+# %% ../../nbs/core/05_device.ipynb #7ce37988
 _TURN = threading.RLock()
 
 
@@ -189,6 +191,6 @@ _TURN = threading.RLock()
 def in_turn() -> Iterator[None]:
     """The circumstances in which a command runs its networks. Write `@in_turn()` above it."""
     check_environment()
-    with _TURN, torch_defaults(), within_memory("free it of other work, or lower any size or count that you have set"):
-        device()
+    advice = "free it of other work, or lower any size or count that you have set"
+    with _TURN, torch_defaults(), within_memory(advice), sharing_cores() if device().type == "cpu" else nullcontext():
         yield

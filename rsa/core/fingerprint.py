@@ -51,8 +51,8 @@ def _is_ours(module: str) -> bool:
         raise Unsure(module)
     return package == "rsa"
 
-# %% ../../nbs/core/14_fingerprint.ipynb #230cff49
-_NO_BEARING = {"say", "progress", "load_tensors", "save_tensors", "_BATCH_PIXELS"}
+# %% ../../nbs/core/14_fingerprint.ipynb #bdb8f385
+_NO_BEARING = {"say", "progress", "give_way", "load_tensors", "save_tensors", "_BATCH_PIXELS"}
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

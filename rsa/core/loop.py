@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'fit']
 
-# %% ../../nbs/core/07_loop.ipynb #0941c479
+# %% ../../nbs/core/07_loop.ipynb #4bf5ce37
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .checkpoint import Checkpoint, Stateful
+from .cores import give_way
 from .cuda_graph import Compiled, ahead, repays_compiling, replayed
 from .device import autocast, device, generator, no_overdraft, place, within_memory
 from .distributed import SharedLoss
@@ -29,7 +30,7 @@ def _require_finite(model: nn.Module, label: str, step: int) -> None:
     if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise _diverged(label, step)
 
-# %% ../../nbs/core/07_loop.ipynb #19a0e85d
+# %% ../../nbs/core/07_loop.ipynb #aef417db
 Loss = Callable[..., Tensor | None]
 
 
@@ -100,6 +101,7 @@ def fit(
                 model.eval()
                 after(step)
                 model.train()
+            give_way()
             if checkpoint.due():
                 _require_finite(model, label, step + 1)
                 checkpoint.save(step + 1, losses)

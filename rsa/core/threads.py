@@ -5,31 +5,33 @@
 # %% auto #0
 __all__ = ['Item', 'Made', 'in_threads']
 
-# %% ../../nbs/core/11_threads.ipynb #f336ce3a
+# %% ../../nbs/core/11_threads.ipynb #69f485b6
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from .cores import give_way
 from .environment import plain
 
-# %% ../../nbs/core/11_threads.ipynb #b7ffb63e
+# %% ../../nbs/core/11_threads.ipynb #c9cb590c
 Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 
 def in_threads(
-    make: Callable[[Item], Made], items: Iterable[Item], start: Callable[[], Any] | None = None
+    make: Callable[[Item], Made], items: Iterable[Item], start: Callable[[], Any] | None = None, ahead: int = 6
 ) -> Iterator[Made]:
-    """`map(make, items)`, on up to six cores. Each thread first calls `start`."""
-    if plain():
+    """`map(make, items)`, with up to `ahead` items made early on other cores. Each thread first calls `start`."""
+    if plain() or not ahead:
         yield from map(make, items)
         return
-    workers = min(6, os.cpu_count() or 1)
+    workers = min(ahead, os.cpu_count() or 1)
     with ThreadPoolExecutor(workers, initializer=start) as pool:
         waiting = deque[Future[Made]]()
         for item in items:
+            give_way()
             waiting.append(pool.submit(make, item))
             if len(waiting) > workers:
                 yield waiting.popleft().result()

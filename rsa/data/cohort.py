@@ -6,10 +6,11 @@
 __all__ = ['Scans', 'Cohort', 'values_in', 'with_classes', 'open_masks', 'open_labels', 'open_cohort', 'labels_within',
            'open_labelled', 'named_like', 'require_pairs', 'pair', 'patient_of', 'shared_patients']
 
-# %% ../../nbs/data/13_cohort.ipynb #104a1bdd
+# %% ../../nbs/data/13_cohort.ipynb #aaf72c4a
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,7 @@ from .structures import Stored, Structured, names_in
 from .volumes import from_nifti
 from .vs_seg import patient_number
 
-# %% ../../nbs/data/13_cohort.ipynb #5e91bc9a
+# %% ../../nbs/data/13_cohort.ipynb #a2ca4be5
 @dataclass(frozen=True, eq=False)
 class Cohort(Mapping[str, Scan]):
     """Scans by case id, in the order of the ids. Chosen labels, and masks, hold 0 and each class's first value."""
@@ -79,6 +80,14 @@ class Cohort(Mapping[str, Scan]):
     def geometries(self) -> list[Scan]:
         """The scans as far as their headers tell, with no voxels read."""
         return [self.stored(case, blank=True) for case in self]
+
+    def room_ahead(self) -> int:
+        """How many scans to read ahead of the one in hand: up to six, and none if they are very large."""
+        largest = 1
+        for case in self:
+            with suppress(RSAError):  # the fault is met again when the scan is read
+                largest = max(largest, self.stored(case, blank=True).voxels.size)
+        return min(6, 2**27 // largest)
 
     def sliced(self, slicing: Slicing) -> "Cohort":
         """The same scans, set to be sliced in this way."""

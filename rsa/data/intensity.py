@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Range', 'PERCENTILES', 'SAMPLE', 'GAP', 'TILES', 'FLARE', 'SOFT_TISSUE_HU', 'tissue_range', 'is_hounsfield',
-           'ct_window', 'scaled', 'stretched', 'displayed', 'intensity_remarks']
+           'ct_window', 'grey_range', 'windowed', 'scaled', 'stretched', 'displayed', 'intensity_remarks']
 
 # %% ../../nbs/data/14_intensity.ipynb #aab282a0
 import math
@@ -119,9 +119,10 @@ def ct_window(labelled: Sequence[Array]) -> Range:
     low, high = 20 * np.round(np.median(np.array(ends), axis=0) / 20)
     return min(float(low), SOFT_TISSUE_HU[0]), max(float(high), SOFT_TISSUE_HU[1])
 
-# %% ../../nbs/data/14_intensity.ipynb #37ac219a
+# %% ../../nbs/data/14_intensity.ipynb #a4804c55
 def _percentiles(voxels: Array, tissue: Range) -> Range:
-    values = voxels.astype(np.float32).ravel("K")
+    step = max(1, math.ceil(math.sqrt(voxels.size / 2**25)))  # millions of voxels are sample enough
+    values = voxels[..., ::step, ::step].astype(np.float32).ravel("K")
     inside = np.isfinite(values)
     if np.isfinite(tissue).any():
         inside &= (values >= tissue[0]) & (values <= tissue[1])
@@ -131,18 +132,26 @@ def _percentiles(voxels: Array, tissue: Range) -> Range:
     return low, high
 
 
-def scaled(voxels: Array, window_hu: Range | None = SOFT_TISSUE_HU, positions: Sequence[int] | None = None) -> Array:
-    """A (slice, row, column) volume, or the slices at some positions, from 0 to 1."""
-    chosen = voxels if positions is None else voxels[list(positions)]
+def grey_range(voxels: Array, window_hu: Range | None, chosen: Array) -> Range:
+    """The values that become black and white, to suit the `chosen` slices of a (slice, row, column) volume."""
     if is_hounsfield(voxels):
-        low, high = window_hu or _percentiles(chosen, (-math.inf, math.inf))
-    else:
-        low, high = _percentiles(chosen, tissue_range(voxels))
-    result = chosen.astype(np.float32)
+        return window_hu or _percentiles(chosen, (-math.inf, math.inf))
+    return _percentiles(chosen, tissue_range(voxels))
+
+
+def windowed(voxels: Array, low: float, high: float) -> Array:
+    """Values from 0, at `low` or below, to 1, at `high` or above."""
+    result = voxels.astype(np.float32)
     result -= low
     result /= high - low or 1
     np.fmax(result, 0, out=result)  # unlike clip, this also clears NaN
     return np.minimum(result, 1, out=result)
+
+
+def scaled(voxels: Array, window_hu: Range | None = SOFT_TISSUE_HU, positions: Sequence[int] | None = None) -> Array:
+    """A (slice, row, column) volume, or the slices at some positions, from 0 to 1."""
+    chosen = voxels if positions is None else voxels[list(positions)]
+    return windowed(chosen, *grey_range(voxels, window_hu, chosen))
 
 
 def stretched(voxels: Array) -> Array:

@@ -6,7 +6,7 @@
 __all__ = ['winners', 'image_slices', 'label_slices', 'Slice', 'Example', 'Labelled', 'to_slices', 'to_examples', 'slice_cohort',
            'to_mask', 'to_map']
 
-# %% ../../nbs/data/16_slices.ipynb #9f81910d
+# %% ../../nbs/data/16_slices.ipynb #990ba137
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,12 +21,11 @@ from ..core.store import Store
 from ..core.threads import in_threads
 from .classes import TUMOUR, Classes, class_masks, label_values
 from .cohort import Cohort, pair, require_pairs
-from .grid import Grid, pixel_size, preflight
-from .intensity import Range, is_hounsfield, scaled, stretched
+from .grid import Grid, pixel_size, preflight, shape_on_grid
+from .intensity import Range, grey_range, is_hounsfield, stretched, windowed
 from .labels import tumour
 from .scaling import Scaling, scaled_as
 from .scans import Array, Scan, from_reoriented, reoriented, voxel_size
-from .volumes import require_within_limits
 
 # %% ../../nbs/data/16_slices.ipynb #6747cc07
 def winners(shares: Tensor, dim: int) -> Tensor:
@@ -37,7 +36,13 @@ def winners(shares: Tensor, dim: int) -> Tensor:
     beats_background = best > 1 - shares.sum(dim, keepdim=True)
     return torch.zeros_like(shares, dtype=torch.bool).scatter_(dim, which, beats_background)
 
-# %% ../../nbs/data/16_slices.ipynb #39d37fd9
+# %% ../../nbs/data/16_slices.ipynb #a6fea852
+def _in_runs(volume: Array) -> list[Array]:
+    """Views of a few slices each, so that a large scan is never copied whole."""
+    length = max(1, 2**22 // volume[0].size)
+    return [volume[start : start + length] for start in range(0, len(volume), length)]
+
+
 def _resample(volume: Array, shape: Sequence[int]) -> Tensor:
     slices = torch.from_numpy(np.array(volume, np.float32, order="C"))[:, None]
     return F.interpolate(slices, tuple(shape), mode="bilinear", antialias=True)
@@ -50,13 +55,18 @@ def image_slices(
     if scaling:  # other toolkits do not smooth before they shrink
         theirs = torch.from_numpy(np.ascontiguousarray(scaled_as(voxels, scaling)))[:, None]
         return {"images": F.interpolate(theirs, shape, mode=scaling.resampling).half()}
-    grey = stretched(voxels) if stretch and not is_hounsfield(voxels) else scaled(voxels, window_hu)
-    return {"images": _resample(grey, shape).half()}
+    if stretch and not is_hounsfield(voxels):
+        runs = iter(_in_runs(stretched(voxels)))
+    else:
+        black, white = grey_range(voxels, window_hu, voxels)
+        runs = (windowed(run, black, white) for run in _in_runs(voxels))
+    return {"images": torch.cat([_resample(run, shape).half() for run in runs])}
 
 
 def label_slices(marked: Array, shape: tuple[int, int]) -> Tensors:
     """One (slice, row, column) mask, or such a mask for each class, resampled to (slice, class, *shape)."""
-    shares = torch.cat([_resample(mask, shape) for mask in marked.reshape(-1, *marked.shape[-3:])], dim=1)
+    masks = marked.reshape(-1, *marked.shape[-3:])
+    shares = torch.cat([torch.cat([_resample(run, shape) for run in _in_runs(mask)]) for mask in masks], dim=1)
     return {"labels": winners(shares + 1e-7, dim=1)}  # a pixel that is half labelled counts as labelled
 
 # %% ../../nbs/data/16_slices.ipynb #759dbe9c
@@ -82,14 +92,12 @@ class Labelled(NamedTuple):
     slices: list[Slice]
     examples: list[Example]
 
-# %% ../../nbs/data/16_slices.ipynb #9f3ecff2
+# %% ../../nbs/data/16_slices.ipynb #6e6e4492
 def to_slices(scan: Scan, grid: Grid, spacing: float | None = None, store: Store | None = None) -> list[Slice]:
     """The slices of a scan on the grid, cut as its `slicing` says. Axial ones run from the feet up."""
     voxels, pixel = reoriented(scan), pixel_size(scan, spacing, grid)
     height, width = np.multiply(voxels.shape[1:], pixel).tolist()
-    rows, columns = (grid.resize or max(1, round(length / grid.pixel_mm)) for length in (height, width / grid.aspect))
-    require_within_limits((len(voxels), rows, columns), f"{scan.case}, on the model's grid,")
-    shape = rows, columns
+    rows, columns = shape = shape_on_grid(scan, grid, pixel)
     window_hu = grid.window_hu if grid.intensity == "window-for-ct" else None
     arguments = voxels, shape, window_hu, grid.stretch_slices, grid.scaling
     stack = store(image_slices, *arguments) if store else image_slices(*arguments)
@@ -104,7 +112,7 @@ def to_examples(slices: Sequence[Slice], label: Scan, classes: Classes, store: S
     labels = store(label_slices, marked, (rows, columns))["labels"]
     return [Example(one.image, masks) for one, masks in zip(slices, labels, strict=True)]
 
-# %% ../../nbs/data/16_slices.ipynb #ee2ccf2c
+# %% ../../nbs/data/16_slices.ipynb #d65bc837
 def slice_cohort(
     images: Cohort,
     labels: Cohort | None,
@@ -128,12 +136,12 @@ def slice_cohort(
         require_pairs(images, labels)
     preflight(images, grid, spacing)
     whole = Labelled([], [])
-    for slices, examples in progress(in_threads(read, images), "read", len(images)):
+    for slices, examples in progress(in_threads(read, images, ahead=images.room_ahead()), "read", len(images)):
         whole.slices.extend(slices)
         whole.examples.extend(examples)
     return whole
 
-# %% ../../nbs/data/16_slices.ipynb #3448a4a5
+# %% ../../nbs/data/16_slices.ipynb #3e649ca5
 def to_mask(probabilities: Tensor, scan: Scan, classes: Classes = TUMOUR) -> Scan:
     """(slice, class, rows, columns) probabilities as a mask of label values, on the scan's own grid."""
     values = label_values(classes)
@@ -147,5 +155,7 @@ def to_mask(probabilities: Tensor, scan: Scan, classes: Classes = TUMOUR) -> Sca
 
 def to_map(values: Tensor, scan: Scan) -> Scan:
     """(slice, 1, rows, columns) values on the scan's own grid, to about three digits, which compress well."""
-    enlarged = _resample(values[:, 0].cpu().numpy(), reoriented(scan).shape[1:])[:, 0]
-    return from_reoriented(enlarged.bfloat16().float().numpy(), scan)
+    enlarged = np.empty(reoriented(scan).shape, np.float32)
+    for position, plane in enumerate(values.cpu().numpy()):
+        enlarged[position] = _resample(plane, enlarged.shape[1:])[0, 0].bfloat16().float().numpy()
+    return from_reoriented(enlarged, scan)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..core.settings import Group, Share, setting
 from ..data.facts import Facts
 
-# %% ../../nbs/plus/03_contrast.ipynb #b5f938ad
+# %% ../../nbs/plus/03_contrast.ipynb #2693a3d6
 def _draw(images: Tensor, random: torch.Generator) -> Tensor:
     """One uniform number for each image."""
     return torch.rand(len(images), 1, 1, 1, generator=random)
@@ -32,8 +32,8 @@ def _field(images: Tensor, grain: int, random: torch.Generator, channels: int = 
 
 def _blur(images: Tensor) -> Tensor:
     x = F.pad(images, (1, 1, 1, 1), mode="replicate")
-    x = x[..., :-2] + 2 * x[..., 1:-1] + x[..., 2:]
-    return (x[..., :-2, :] + 2 * x[..., 1:-1, :] + x[..., 2:, :]) / 16
+    x = x[..., :-2].add(x[..., 1:-1], alpha=2).add_(x[..., 2:])
+    return x[..., :-2, :].add(x[..., 1:-1, :], alpha=2).add_(x[..., 2:, :]).div_(16)
 
 
 def _brightest(images: Tensor) -> Tensor:

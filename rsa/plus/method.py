@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['LOWEST_CUT', 'outline_votes', 'label_scan', 'voted_labels', 'mean_generations', 'plus_rule', 'read_with',
-           'leave_generalist', 'familiar_with', 'screen', 'self_train', 'teach', 'Outcome', 'all_at_once',
-           'in_one_pass', 'adapt_plus']
+           'leave_generalist', 'familiar_with', 'screen', 'self_train', 'teach', 'Outcome', 'scans_to_vote_on',
+           'all_at_once', 'in_one_pass', 'adapt_plus']
 
-# %% ../../nbs/plus/01_method.ipynb #ca779924
+# %% ../../nbs/plus/01_method.ipynb #cb17d417
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
@@ -25,7 +25,7 @@ from ..data.batches import arrivals
 from ..data.facts import Facts
 from ..data.slices import Slice, winners
 from .appearance import compare, learn_appearance
-from .choice import Choice, choose, choose_teacher, judged
+from .choice import JUDGED_SCANS, Choice, choose, choose_teacher, judged, shuffled
 from .corrections import lessons_from, match
 from .generalist import Generalist
 from .outline import OutlineSettings, outline
@@ -81,12 +81,12 @@ def mean_generations(models: Models, target: Sequence[Slice], run: Run) -> list[
 
     return scan_by_scan(draw, target)
 
-# %% ../../nbs/plus/01_method.ipynb #e439595d
+# %% ../../nbs/plus/01_method.ipynb #75466c8c
 def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
     """RSA+'s prediction for one scan."""
     model = models["generalist"]
     rule = settings.outline.eased() if model.architecture["self_trained"] else settings.outline
-    gamma = predict_views(model, scan, settings.plus_augment.mirror)
+    gamma = predict_views(model, scan, settings.plus_augment.mirror, least=0.02)
     tumour = outline(gamma, volume(scan), scan[0].spacing, rule, settings.facts)
     return Prediction(tumour, gamma, error_map(gamma, winners(tumour, dim=1)))
 
@@ -156,7 +156,7 @@ def teach(
         return Choice(start, student, before, after)
     return choose(start, student, [case.scan for case in cases if case.label.any()], run)
 
-# %% ../../nbs/plus/01_method.ipynb #7733608a
+# %% ../../nbs/plus/01_method.ipynb #27c9c870
 class Outcome(NamedTuple):
     """An adaptation's model, the scans as it labelled them, and its own figures."""
 
@@ -167,11 +167,22 @@ class Outcome(NamedTuple):
     online: list[Tensor] | None = None
 
 
+def scans_to_vote_on(scans: Sequence[Sequence[Slice]], run: Run, corrections: Corrections) -> list[Sequence[Slice]]:
+    """All the scans of a small cohort. Of a large one, those that were corrected and a random sample."""
+    chosen, slices = set(corrections), 0
+    for count, scan in enumerate(shuffled(scans, run.seed)):
+        if count < JUDGED_SCANS or slices < run.settings.vote.most_slices:
+            chosen.add(scan[0].case)
+            slices += len(scan)
+    return [scan for scan in scans if scan[0].case in chosen]
+
+
 def all_at_once(models: Models, scans: Sequence[Sequence[Slice]], run: Run, corrections: Corrections) -> Outcome:
     """Centralized RSA+."""
     start = models["generalist"]
     teacher = choose_teacher(start, scans, run)
-    cases = list(shared_out(lambda scan: label_scan(models, teacher.model, scan, run), scans, "vote"))
+    voted = scans_to_vote_on(scans, run, corrections)
+    cases = list(shared_out(lambda scan: label_scan(models, teacher.model, scan, run), voted, "vote"))
     student = teach(start, teacher.model, cases, run.settings.student, run, corrections)
     measure = "match" if corrections else "steadiness"
     figures = {
@@ -194,7 +205,7 @@ def in_one_pass(models: Models, scans: Sequence[Sequence[Slice]], run: Run) -> O
     figures = {"kept_student": int(model is not models["generalist"])}
     return Outcome(model, cases, dict(figures), online=[plane for index in sorted(online) for plane in online[index]])
 
-# %% ../../nbs/plus/01_method.ipynb #d7c8530f
+# %% ../../nbs/plus/01_method.ipynb #19c935ce
 def _repaint(painter: Painter, run: Run, scan: Sequence[Slice], at: int) -> Tensor:
     near, vote = sorted(set(neighbours(scan, painter.reach_mm)[at])), run.settings.vote
     slab = coarsened([scan[index] for index in near], run.refinement)
@@ -222,7 +233,9 @@ def adapt_plus(models: Models, target: Sequence[Slice], run: Run, corrections: C
     outcome = in_one_pass(models, scans, run) if run.mode == "batch" else all_at_once(models, scans, run, corrections)
     found, classes = sum(bool(case.label.any()) for case in outcome.cases), run.settings.classes
     what = f"a {classes[0].name}" if len(classes) == 1 else "something"
-    say(f"The votes found {what} in {found} of {len(scans)} scans. {describe_choice(outcome.figures)}")
+    if len(outcome.cases) < len(scans):
+        say(f"A sample of {len(outcome.cases)} of the {len(scans)} scans was voted on; see vote_most_slices.")
+    say(f"The votes found {what} in {found} of {len(outcome.cases)} scans. {describe_choice(outcome.figures)}")
     used = [case.scan for case in outcome.cases if case.label.any() or case.scan[0].case in corrections]
     report = {"slices": len(target), "accepted_slices": sum(map(len, used)), "accepted_scans": len(used)}
     adapted = {"generalist": familiar_with(outcome.model, scans, run)}

@@ -43,28 +43,49 @@ def turned(maps: Tensor, degrees: float, zoom: float, padding: str = "border") -
     positions = F.affine_grid(affine, [1, *maps.shape[1:]], align_corners=False).expand(len(maps), -1, -1, -1)
     return F.grid_sample(maps, positions, padding_mode=padding, align_corners=False)
 
-# %% ../../nbs/plus/08_views.ipynb #4e446d75
-def _read(model: Any, scan: Sequence[Slice], view: View) -> Tensor:
-    """One view's probabilities, on the scan's grid. They are 0 where it did not look."""
-    flipped = [-1] if view.mirrored else []
-    seen = turned(volume(scan)[:, None].flip(flipped), view.degrees, view.zoom)[:, 0].clamp(min=0) ** view.gamma
-    gammas, _ = predict(model, list(seen[torch.tensor(neighbours(scan, model.reach_mm))]))
-    return turned(torch.stack(gammas), -view.degrees, 1 / view.zoom, "zeros").flip(flipped)
+# %% ../../nbs/plus/08_views.ipynb #6d234ab6
+def _read(model: Any, scan: Sequence[Slice], view: View, wanted: Tensor) -> Tensor:
+    """One view's probabilities for the `wanted` slices, on the scan's grid. They are 0 where it did not look."""
+    flipped, answers = [-1] if view.mirrored else [], []
+    for slabs in torch.tensor(neighbours(scan, model.reach_mm))[wanted].split(128):
+        needed, within = slabs.unique(return_inverse=True)
+        images = volume([scan[index] for index in needed.tolist()])[:, None].flip(flipped)
+        seen = turned(images, view.degrees, view.zoom)[:, 0].clamp(min=0) ** view.gamma
+        gammas, _ = predict(model, list(seen[within]))
+        answers.append(turned(torch.stack(gammas), -view.degrees, 1 / view.zoom, "zeros").flip(flipped))
+    return torch.cat(answers)
 
 
-def read_views(model: Any, scan: Sequence[Slice], mirror: bool) -> Iterator[Tensor]:
-    """For each of a generalist's views, (slice, class, rows, columns) probabilities."""
-    plain: dict[bool, Tensor] = {}
-    for view in with_opposites(model.views, mirror):
-        maps = _read(model, scan, view)
+def _marked_slices(maps: Tensor, scan: Sequence[Slice], least: float) -> Tensor:
+    """The indices of the slices within 6 mm of one in which some probability reaches `least`."""
+    reach = math.ceil(6 / scan[0].spacing[0])
+    nearby = F.max_pool1d(maps.amax((1, 2, 3))[None], 2 * reach + 1, stride=1, padding=reach)[0]
+    return (nearby >= least).nonzero().flatten()
+
+
+def read_views(model: Any, scan: Sequence[Slice], mirror: bool, least: float = 0) -> Iterator[Tensor]:
+    """For each of a generalist's views, (slice, class, rows, columns) probabilities.
+
+    Far from any probability of `least` in the plain view, the other views repeat its answer.
+    """
+    plain, *others = with_opposites(model.views, mirror)
+    first = _read(model, scan, plain, torch.arange(len(scan)))
+    yield first
+    wanted = _marked_slices(first, scan, least)
+    unturned = {False: first[wanted]}
+    for view in others:
+        if not len(wanted):
+            yield first
+            continue
+        maps = _read(model, scan, view, wanted)
         seen = turned(torch.ones_like(maps[:1, :1]), -view.degrees, 1 / view.zoom, "zeros")
-        plain.setdefault(view.mirrored, maps)  # a model's first view is the plain one
-        yield maps + (1 - seen.flip([-1] if view.mirrored else [])) * plain[view.mirrored]
+        rim = (1 - seen.flip([-1] if view.mirrored else [])) * unturned.setdefault(view.mirrored, maps)
+        yield first.index_copy(0, wanted, maps + rim)
 
 
-def predict_views(model: Any, scan: Sequence[Slice], mirror: bool) -> Tensor:
+def predict_views(model: Any, scan: Sequence[Slice], mirror: bool, least: float = 0) -> Tensor:
     """One scan's (slice, class, rows, columns) probabilities, as the mean over the views."""
     total = torch.zeros(())
-    for maps in read_views(model, scan, mirror):
+    for maps in read_views(model, scan, mirror, least):
         total = total + maps
     return total / len(with_opposites(model.views, mirror))

@@ -181,7 +181,7 @@ def _turned_alike(images: Cohort, plane: Plane) -> Cohort:
             geometries.append((scan.affine, scan.voxels.shape))
     return images.sliced(Slicing(plane, reference_for(geometries, plane))) if geometries else images
 
-# %% ../../nbs/verbs/05_check.ipynb #ec983776
+# %% ../../nbs/verbs/05_check.ipynb #f5e54a7d
 class _Options(NamedTuple):
     sequence: str | int | None
     label: Names
@@ -202,7 +202,9 @@ def _inspect_all(name: str, scans: Scans, options: _Options) -> Inspected:
     if labels:
         faults += [*labels.faults, *(f"no image for {case}" for case in labels if case not in images)]
         unused = [*images.unused, *labels.unused]
-    inspected = in_threads(lambda case: inspect(case, images, labels, options.spacing), images)
+    inspected = in_threads(
+        lambda case: inspect(case, images, labels, options.spacing), images, ahead=images.room_ahead()
+    )
     cases = list(progress(inspected, "check", len(images)))
     return Inspected(name, images.layout, cases, _once(faults), _once(unused), labels.classes if labels else TUMOUR)
 

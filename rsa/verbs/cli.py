@@ -187,8 +187,8 @@ _DATA: dict[str, Command] = {
     ),
 }
 
-# %% ../../nbs/verbs/11_cli.ipynb #8b9fb2f1
-_NOTEBOOKS = "table1 to table4, figure1, figure2, claims, sweep or plus (default: all but the last two)"
+# %% ../../nbs/verbs/11_cli.ipynb #233ea31e
+_NOTEBOOKS = "table1 to table4, figure1, figure2, gap, claims, sweep or plus (default: all but the last two)"
 _MEASURING: dict[str, Command] = {
     "settings": ("print every setting, with its value and its meaning", {}, "profile set plugin"),
     "benchmark": (

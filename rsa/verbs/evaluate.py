@@ -210,7 +210,7 @@ def _score_case(case: str, masks: Cohort, labels: Cohort, spacing: float | None)
     predicted, truth = class_masks(reoriented(mask), masks.classes), class_masks(reoriented(label), labels.classes)
     return score_scan(predicted, truth, sizes), spacing is None and has_placeholder_geometry(label)
 
-# %% ../../nbs/verbs/04_evaluate.ipynb #a2d88e2a
+# %% ../../nbs/verbs/04_evaluate.ipynb #809abb86
 def evaluate(
     masks: Scans,
     labels: Scans,
@@ -246,7 +246,9 @@ def evaluate(
     _require_apart(predicted, truths)
     require_pairs(predicted, truths, "mask")
     predicted = _read_like(predicted, truths).sliced(slicing)
-    judged = in_threads(lambda case: _score_case(case, predicted, truths, spacing), predicted)
+    judged = in_threads(
+        lambda case: _score_case(case, predicted, truths, spacing), predicted, ahead=predicted.room_ahead()
+    )
     scores, in_pixels = zip(*progress(judged, "evaluate", len(predicted)), strict=True)
     unsized = sum(in_pixels)
     if unsized:

@@ -86,8 +86,8 @@ def run_notebook(source: Path, output: Output, parameters: Mapping[str, object])
             if executed.exists():
                 output.write(name, executed.read_bytes(), refresh=True)
 
-# %% ../../nbs/verbs/08_reproduce.ipynb #8dbe0e97
-NOTEBOOKS = ("figure1", "table1", "figure2", "table2", "table3", "table4", "sweep", "plus", "claims")
+# %% ../../nbs/verbs/08_reproduce.ipynb #fc84de64
+NOTEBOOKS = ("gap", "figure1", "table1", "figure2", "table2", "table3", "table4", "sweep", "plus", "claims")
 ON_REQUEST = ("sweep", "plus")
 _HOME = Path(rsa.__file__).parents[1] / "nbs" / "experiments"
 
@@ -103,14 +103,14 @@ def _in_order(only: str | Sequence[str], methods: Sequence[str]) -> list[str]:
         wanted.add("claims")
     return sorted(wanted, key=NOTEBOOKS.index)
 
-# %% ../../nbs/verbs/08_reproduce.ipynb #03119b22
+# %% ../../nbs/verbs/08_reproduce.ipynb #331b2a17
 def files_made_by(notebook: str) -> list[str]:
     """The names of a notebook's results in the output folder."""
     stems = ["parts", "agreement", "choices"] if notebook == "plus" else [notebook]
-    suffixes = [] if notebook.startswith("figure") else ["csv", "md", "tex"]
-    if notebook in ("figure1", "figure2", "table2", "table3", "table4", "summary"):
+    suffixes = [] if notebook in ("gap", "figure1", "figure2") else ["csv", "md", "tex"]
+    if notebook in ("gap", "figure1", "figure2", "table2", "table3", "table4", "summary"):
         suffixes += ["png", "pdf"]
-    cases = [] if notebook in ("figure2", "claims") else [CASES]
+    cases = [] if notebook in ("gap", "figure2", "claims") else [CASES]
     return [f"notebooks/{notebook}.ipynb", *cases, *(f"{stem}.{suffix}" for stem in stems for suffix in suffixes)]
 
 

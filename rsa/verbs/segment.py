@@ -54,7 +54,7 @@ class Predictor:
         code = Predictor.slice, Predictor.predict, self.method.predict, self.method.screen
         return run_id(code, self.models, self.settings, self.grid, self.spacing)
 
-# %% ../../nbs/verbs/03_segment.ipynb #badbaccf
+# %% ../../nbs/verbs/03_segment.ipynb #3fbf4bc6
 def _masks(predictor: Predictor, cohort: Cohort) -> Cohort:
     def read(case: str) -> tuple[Scan, Sequence[Slice]]:
         scan = cohort[case]
@@ -63,7 +63,7 @@ def _masks(predictor: Predictor, cohort: Cohort) -> Cohort:
     cohort.require_sound()
     preflight(cohort, predictor.grid, predictor.spacing)
     masks, refused, classes = {}, {}, predictor.settings.classes
-    for scan, slices in progress(in_threads(read, cohort), "segment", len(cohort)):
+    for scan, slices in progress(in_threads(read, cohort, ahead=cohort.room_ahead()), "segment", len(cohort)):
         unlike = predictor.screen(slices) if predictor.refuses else ""
         if unlike:
             refused[scan.case] = unlike
@@ -72,9 +72,9 @@ def _masks(predictor: Predictor, cohort: Cohort) -> Cohort:
             masks[scan.case] = to_mask(predictor.predict(slices).tumour, scan, classes)
     return Cohort(masks, classes=classes, slicing=cohort.slicing, refused=refused)
 
-# %% ../../nbs/verbs/03_segment.ipynb #6ed4d45c
+# %% ../../nbs/verbs/03_segment.ipynb #c92b2cbf
 def _write_all(predictor: Predictor, cohort: Cohort, handover: Handover) -> None:
-    recipe, failures = predictor.recipe(), handover.failures
+    recipe, failures, ahead = predictor.recipe(), handover.failures, cohort.room_ahead()
 
     def read(case: str) -> tuple[Scan, str, Sequence[Slice]] | None:
         with failures.noted(case):
@@ -85,7 +85,8 @@ def _write_all(predictor: Predictor, cohort: Cohort, handover: Handover) -> None
         return None
 
     def predictions() -> Iterator[tuple[Scan, str, Prediction, str]]:
-        for scan, made_from, slices in filter(None, progress(in_threads(read, cohort), "segment", len(cohort))):
+        scans = progress(in_threads(read, cohort, ahead=ahead), "segment", len(cohort))
+        for scan, made_from, slices in filter(None, scans):
             with failures.noted(scan.case):
                 unlike = predictor.screen(slices)
                 if unlike and predictor.refuses:
@@ -100,7 +101,7 @@ def _write_all(predictor: Predictor, cohort: Cohort, handover: Handover) -> None
 
     with suppress(RSAError):  # we want its remarks. Any fault is met again when that scan's turn comes.
         preflight(cohort, predictor.grid, predictor.spacing)
-    list(in_threads(write, predictions()))
+    list(in_threads(write, predictions(), ahead=ahead))
 
 # %% ../../nbs/verbs/03_segment.ipynb #7dd8a5c3
 @in_turn()

@@ -23,7 +23,7 @@ from ..data.slices import Slice
 from .resnet import ResNet
 from .slabs import volume
 
-# %% ../../nbs/plus/17_appearance.ipynb #21cf9f3b
+# %% ../../nbs/plus/17_appearance.ipynb #e4a9885c
 GREYS, STEPS = 8, (-0.09, -0.03, 0.03, 0.09)
 BINS = GREYS * (len(STEPS) + 1)
 
@@ -42,7 +42,7 @@ def _counts(images: Tensor, shape: Sequence[int]) -> Tensor:
     in_bin = torch.zeros(len(images), BINS, *images.shape[2:]).scatter_(1, bins, (far > 0.06).float())
     return F.adaptive_avg_pool2d(in_bin, (shape[0], shape[1]))
 
-
+# %% ../../nbs/plus/17_appearance.ipynb #1a5a0b89
 def _described(encoder: ResNet) -> slice:
     """The two levels whose features are used: the last two, down to a sixteenth of the resolution."""
     depth = min(4, len(encoder.widths))
@@ -65,7 +65,7 @@ def describe_patches(encoder: ResNet, scan: Sequence[Slice], gap_mm: float) -> P
     features, counts = zip(*in_batches(describe, list(images)), strict=True)
     return Patches(torch.cat(features), torch.cat(counts))
 
-# %% ../../nbs/plus/17_appearance.ipynb #9b460c58
+# %% ../../nbs/plus/17_appearance.ipynb #b45ce416
 PROTOTYPES, HISTOGRAMS, SLICES = 64, 8, 8
 
 
@@ -82,7 +82,7 @@ def _histograms(counts: Tensor) -> Tensor:
     """Counts along the last axis as unit vectors, the distance between which is Hellinger's times the root of 2."""
     return F.normalize((counts + 1e-9).sqrt(), dim=-1)
 
-
+# %% ../../nbs/plus/17_appearance.ipynb #e4d6c7ae
 class Likeness(NamedTuple):
     """How a scan compares with a cohort."""
 
@@ -94,7 +94,7 @@ class Likeness(NamedTuple):
         """The two together: about 0.4 for a typical scan, and over 1 if either is far out."""
         return math.hypot(max(0, 1 - self.anatomy) / 0.25, self.contrast / 2.5)
 
-
+# %% ../../nbs/plus/17_appearance.ipynb #25e12b4f
 class Appearance(nn.Module):
     """What a cohort looks like to an encoder. It has nothing to train, and travels with the generalist's weights."""
 
@@ -145,7 +145,7 @@ def compare(appearance: Appearance, encoder: ResNet, scan: Sequence[Slice]) -> L
     contrast = float(torch.cdist(_histograms(in_windows), known["histograms"]).min() / known["usual_contrast"])
     return Likeness(coverage(known, patches) / usual if usual else 1, contrast)
 
-# %% ../../nbs/plus/17_appearance.ipynb #6e09a48c
+# %% ../../nbs/plus/17_appearance.ipynb #274e4350
 LEARNT_SCANS = 40
 
 
@@ -172,7 +172,7 @@ def _learn_contrast(cohort: Sequence[Patches]) -> Tensors:
     to_nearest_other = torch.cdist(own, own).fill_diagonal_(math.inf).amin(1)
     return {"histograms": cluster(own, HISTOGRAMS), "usual_contrast": to_nearest_other.median().clamp(0.12, 0.18)}
 
-
+# %% ../../nbs/plus/17_appearance.ipynb #c8a8c951
 def learn_appearance(encoder: ResNet, scans: Sequence[Sequence[Slice]]) -> Tensors:
     """The state of an `Appearance` for a cohort."""
     gap_mm = median(len(scan) * scan[0].spacing[0] for scan in scans) / SLICES

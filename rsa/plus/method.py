@@ -81,7 +81,7 @@ def mean_generations(models: Models, target: Sequence[Slice], run: Run) -> list[
 
     return scan_by_scan(draw, target)
 
-# %% ../../nbs/plus/01_method.ipynb #75466c8c
+# %% ../../nbs/plus/01_method.ipynb #7421d4c8
 def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
     """RSA+'s prediction for one scan."""
     model = models["generalist"]
@@ -90,7 +90,7 @@ def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Pred
     tumour = outline(gamma, volume(scan), scan[0].spacing, rule, settings.facts)
     return Prediction(tumour, gamma, error_map(gamma, winners(tumour, dim=1)))
 
-
+# %% ../../nbs/plus/01_method.ipynb #4e2bffab
 def read_with(generalist: Generalist, scan: Sequence[Slice], settings: Settings) -> Tensors:
     """The same answer as a stage, for the scans that are being adapted to."""
     return {"tumour": plus_rule({"generalist": generalist}, scan, settings).tumour.half()}
@@ -205,7 +205,7 @@ def in_one_pass(models: Models, scans: Sequence[Sequence[Slice]], run: Run) -> O
     figures = {"kept_student": int(model is not models["generalist"])}
     return Outcome(model, cases, dict(figures), online=[plane for index in sorted(online) for plane in online[index]])
 
-# %% ../../nbs/plus/01_method.ipynb #19c935ce
+# %% ../../nbs/plus/01_method.ipynb #603092c2
 def _repaint(painter: Painter, run: Run, scan: Sequence[Slice], at: int) -> Tensor:
     near, vote = sorted(set(neighbours(scan, painter.reach_mm)[at])), run.settings.vote
     slab = coarsened([scan[index] for index in near], run.refinement)
@@ -226,7 +226,7 @@ def _review(models: Models, outcome: Outcome, corrections: Corrections, run: Run
     failures, warnings = verdict(cohort, by_class, run.settings, corrected=bool(corrections))
     return made._replace(failures=failures, warnings=[*made.warnings, *warnings], evidence=evidence)
 
-
+# %% ../../nbs/plus/01_method.ipynb #cf0a5b50
 def adapt_plus(models: Models, target: Sequence[Slice], run: Run, corrections: Corrections | None = None) -> Adapted:
     """Label every scan by vote, fine-tune the generalist on those labels, and keep the result if it is better."""
     scans, corrections = by_scan(target), corrections or {}

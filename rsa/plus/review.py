@@ -24,7 +24,7 @@ from ..data.facts import ClassFacts
 from ..data.slices import Slice
 from .votes import Votes, agreement
 
-# %% ../../nbs/plus/14_review.ipynb #da4d2746
+# %% ../../nbs/plus/14_review.ipynb #3c36a7ce
 Figures = Mapping[str, float]
 
 
@@ -58,7 +58,7 @@ def class_figures(case: Case, mask: Tensor, channel: int) -> Figures:
         "admitted": bool(case.label.any()),
     }
 
-
+# %% ../../nbs/plus/14_review.ipynb #bdc75bf0
 def scan_figures(classes: Sequence[Figures]) -> Figures:
     """The figures of a scan as a whole: its classes' volumes together, and the mean of their other figures."""
     volumes = ("label_cm3", "mask_cm3", "mask_share")
@@ -138,7 +138,7 @@ def _gallery_row(case: Case, segment: Segment, repaint: Repaint) -> list[tuple[T
     plain = [image, generations[0], generations[-1], votes.painted[at].amax(0), votes.direct[at].amax(0)]
     return [*((picture, None) for picture in plain), (image, case.label[at]), (image, segment(scan)[at].clone())]
 
-# %% ../../nbs/plus/14_review.ipynb #fb72e0de
+# %% ../../nbs/plus/14_review.ipynb #0ccb9ece
 def describe_choice(choice: Figures) -> str:
     """Which model an adaptation kept, in a sentence."""
     if "match_after" in choice:
@@ -153,7 +153,7 @@ def describe_choice(choice: Figures) -> str:
         return f"The student is steadier than the source's model{figures}, and is kept."
     return f"No student was steadier than the source's model{figures}, so that is kept, unadapted."
 
-
+# %% ../../nbs/plus/14_review.ipynb #7c691874
 def review(
     cases: Sequence[Case],
     choice: Figures,

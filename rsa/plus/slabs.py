@@ -30,7 +30,7 @@ class SlabSettings(Group):
     reach_mm: Reach = setting("How far below and above they lie; 0 for none", 3)
     alone: Share = setting("The share of training slices that go without them", 0.1)
 
-# %% ../../nbs/plus/02_slabs.ipynb #53db4259
+# %% ../../nbs/plus/02_slabs.ipynb #ffc04153
 def by_scan(slices: Sequence[Slice]) -> list[list[Slice]]:
     """A cohort's slices, scan by scan."""
     return [list(scan) for _, scan in groupby(slices, key=attrgetter("case"))]
@@ -46,7 +46,7 @@ def scan_by_scan(answer: Callable[[list[Slice]], Tensor], slices: Sequence[Slice
     """One map for each slice of a cohort, from a function that needs a whole scan at once."""
     return [plane for scan in by_scan(slices) for plane in answer(scan)]
 
-
+# %% ../../nbs/plus/02_slabs.ipynb #74fa7898
 def neighbours(slices: Sequence[Slice], reach_mm: float) -> list[list[int]]:
     """For each slice, the indices of the slice about `reach_mm` below it, itself, and the one as far above."""
     where = {(plane.case, plane.position): index for index, plane in enumerate(slices)}
@@ -63,7 +63,7 @@ def as_slabs(slices: Sequence[Slice], reach_mm: float) -> list[Slice]:
     slabs = (torch.cat([slices[index].image for index in near]) for near in neighbours(slices, reach_mm))
     return [plane._replace(image=slab) for plane, slab in zip(slices, slabs, strict=True)]
 
-
+# %% ../../nbs/plus/02_slabs.ipynb #896d19a5
 def volume(scan: Sequence[Slice]) -> Tensor:
     """The slices of one scan as a (slice, rows, columns) tensor."""
     return torch.cat([plane.image for plane in scan]).float()

@@ -24,7 +24,7 @@ from .generalist import Generalist
 from .probes import edges_kept, probe_masks
 from .slabs import coarsened, volume
 
-# %% ../../nbs/plus/19_verdict.ipynb #cd4d93a6
+# %% ../../nbs/plus/19_verdict.ipynb #3a586290
 Evidence = Mapping[str, float]
 
 
@@ -46,7 +46,7 @@ def source_evidence(start: Any, scans: Sequence[Sequence[Slice]], run: Run) -> E
             evidence[name] = median(compare(start.appearance, start.encoder, scan).anatomy for scan in looks)
     return evidence
 
-
+# %% ../../nbs/plus/19_verdict.ipynb #70bb3e88
 def painter_evidence(
     repaint: Callable[[Sequence[Slice], int], Tensor], scans: Sequence[Sequence[Slice]], run: Run
 ) -> Evidence:
@@ -59,7 +59,7 @@ def painter_evidence(
         kept.append(edges_kept(image, drawing))
     return {"edges": median(kept)}
 
-
+# %% ../../nbs/plus/19_verdict.ipynb #eef3742c
 def mask_evidence(model: Any, scans: Sequence[Sequence[Slice]], masks: Sequence[Tensor], run: Run) -> list[Evidence]:
     """For each class, the share of the scans in which the model finds it, and what its masks there are like."""
     by_class: list[list[Evidence]] = [[] for _ in run.settings.classes]
@@ -94,7 +94,7 @@ class VerdictSettings(Group):
     least_following: Share = setting("Below this agreement of a mask with that of the changed image", 0.3)
     most_staying: Share = setting("If more than this share of a lesion's mask stays when it is rubbed out", 0.4)
 
-# %% ../../nbs/plus/19_verdict.ipynb #3dbafb4c
+# %% ../../nbs/plus/19_verdict.ipynb #9cec3f0b
 _MORE_TO_LEARN_FROM = "Train the source's model on more patients, or correct a few masks and give them with --labels."
 
 
@@ -113,7 +113,7 @@ def _misgivings(evidence: Evidence, limits: VerdictSettings) -> Iterator[str]:
             "Check that the bundle is for this part of the body, or train its painter for longer."
         )
 
-
+# %% ../../nbs/plus/19_verdict.ipynb #2be68c12
 def _source_failures(evidence: Evidence, limits: VerdictSettings) -> Iterator[str]:
     if evidence.get("held_out", 100) < limits.least_held_out:
         yield (
@@ -126,7 +126,7 @@ def _source_failures(evidence: Evidence, limits: VerdictSettings) -> Iterator[st
             f"labels are guesses. Check that most of these patients have what it is to find. {_MORE_TO_LEARN_FROM}"
         )
 
-
+# %% ../../nbs/plus/19_verdict.ipynb #5f083fb4
 def _shape_failures(evidence: Evidence, name: str, facts: ClassFacts, most_marked: float) -> Iterator[str]:
     if facts.volume_cm3 and "cm3" in evidence:
         least, most = facts.volume_cm3
@@ -144,7 +144,7 @@ def _shape_failures(evidence: Evidence, name: str, facts: ClassFacts, most_marke
     elif facts.kind == "lesion" and evidence["share"] > most_marked:
         yield f"The model marks {evidence['share']:.0%} of a typical scan as {name}. Train it on more source patients."
 
-
+# %% ../../nbs/plus/19_verdict.ipynb #a865767c
 def _probe_failures(evidence: Evidence, name: str, facts: ClassFacts, limits: VerdictSettings) -> Iterator[str]:
     advice = _MORE_TO_LEARN_FROM
     if evidence["follows"] < limits.least_following:

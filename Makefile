@@ -39,6 +39,10 @@ gpu-check: install
 	$(BIN)/pytest -m cuda
 	$(BIN)/rsa benchmark --profile paper --only segmenter ddpm controlnet "(RSA)"
 	$(BIN)/rsa benchmark --profile gpu
+	$(BIN)/python tests/large_study.py data/large
+	rm -rf data/large/run
+	bash -c "time $(BIN)/rsa train data/large/source --out data/large/run/source --profile gpu"
+	bash -c "time $(BIN)/rsa adapt data/large/run/source data/large/target --out data/large/run/adapted"
 
 wheel-test:
 	PYTHON=$(PYTHON) .ci/wheel

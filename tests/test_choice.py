@@ -1,5 +1,7 @@
 """Views of a scan, steadiness, and the choice between two models."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from rsa.contract import Run
 from rsa.core.device import generator, place, seeded
+from rsa.core.settings import override
 from rsa.core.store import Store
 from rsa.data.classes import TUMOUR
 from rsa.data.facts import ClassFacts
@@ -15,6 +18,7 @@ from rsa.data.slices import Slice
 from rsa.evidential import Logits
 from rsa.plus.choice import choose, steadiness, target_statistics
 from rsa.plus.generalist import Generalist
+from rsa.plus.method import scans_to_vote_on
 from rsa.plus.views import predict_views, turned
 from rsa.profiles import load_settings, with_source
 
@@ -96,3 +100,29 @@ def test_the_targets_statistics_are_those_of_its_slabs_and_nothing_else_changes(
     assert torch.allclose(state["encoder.bn1.running_mean"], expected, atol=1e-4)
     assert all(torch.equal(state[name], parameter) for name, parameter in model.named_parameters())
     assert not model.encoder.bn1.running_mean.any()
+
+
+def test_slices_far_from_anything_are_read_once_and_get_the_same_mask():
+    image = torch.full((150, 1, 48, 64), 0.1)
+    image[125:131, :, 20:32, 40:52] = 1
+    scan, read = [Slice(plane, "a", at, (2, 1, 1)) for at, plane in enumerate(image)], []
+    model = ByRule(lambda slices: read.append(len(slices)) or slices > 0.6)
+    every = predict_views(model, scan, mirror=True)
+    assert sum(read) == 4 * 150
+    read.clear()
+    assert torch.allclose(predict_views(model, scan, mirror=True, least=0.02), every, atol=1e-4)
+    assert sum(read) == 150 + 3 * (6 + 2 * 3)
+    assert predict_views(model, scan[:100], mirror=True, least=0.02).max() < 0.02
+
+
+def test_a_large_cohort_is_sampled_in_whole_scans_with_every_corrected_one(run):
+    scans = [[plane._replace(case=f"case-{number}") for plane in scan_with()] for number in range(40)]
+
+    def chosen(most, scans=scans, seed=0, corrected=()):
+        own = replace(run, seed=seed, settings=override(run.settings, {"vote_most_slices": most}))
+        return [scan[0].case for scan in scans_to_vote_on(scans, own, dict.fromkeys(corrected))]
+
+    assert [len(chosen(most)) for most in (1, 160, 161, 320, 9999)] == [12, 20, 21, 40, 40]
+    assert chosen(160, scans[::-1]) == chosen(160)[::-1] and chosen(160, seed=1) != chosen(160)
+    left_out = min(set(chosen(320)) - set(chosen(160)))
+    assert set(chosen(160, corrected=[left_out])) == {*chosen(160), left_out}

@@ -3,22 +3,27 @@
 import json
 from functools import partial
 
+import nibabel as nib
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rsa
+from rsa.approximation import generate
 from rsa.controlnet import train_controlnet
 from rsa.core.cuda_graph import repays_compiling
 from rsa.core.device import device, generator, place
 from rsa.data.cohort import open_cohort
 from rsa.data.slices import Example, to_slices
 from rsa.diffusion import train_ddpm
-from rsa.evidential import EvidentialUNet, train_segmenter
+from rsa.evidential import EvidentialUNet, predict, train_segmenter
+from rsa.external import peer
 from rsa.methods import PARTS, load_grid, load_models
+from rsa.plus.painter import paint
 from rsa.profiles import load_settings, settings_of
 from rsa.verbs import cli
-from rsa.verbs.benchmark import differences
+from rsa.verbs.benchmark import plainly
 
 IMAGES = torch.rand(6, 1, 16, 16, generator=generator(0))
 EXAMPLES = [Example(image, image > 0.7) for image in IMAGES]
@@ -31,8 +36,18 @@ def test_trained_networks_give_the_plain_output(study, bundle, plus_bundle, monk
         plus_bundle, ["painter"], settings_of(plus_bundle)
     )
     slices = to_slices(open_cohort(study / "source")["source-00"], load_grid(bundle))[10:18]
-    apart = differences(models, slices, settings_of(bundle))
-    assert len(apart) == 3 and max(apart.values()) < tolerance
+    settings = settings_of(bundle)
+
+    def outputs():
+        return [
+            generate(models["translator"], slices, settings.target_edges, settings.sampler, 0)["images"] / 255,
+            paint(models["painter"], slices, settings.vote.edge_shares, settings.vote.steps, 0),
+            torch.stack(predict(models["segmenter"], [section.image for section in slices])[0]),
+        ]
+
+    ours = outputs()
+    with plainly(models):
+        assert max((one - other).abs().mean() for one, other in zip(ours, outputs(), strict=True)) < tolerance
 
 
 def trained(**changes):
@@ -144,3 +159,18 @@ def test_the_benchmark_reports_every_stage_beside_its_baseline(monkeypatch, caps
     )
     assert all(each["ratio"] == each["plain"]["seconds"] / each["ours"]["seconds"] > 0 for each in result["stages"])
     assert result["processor"] and all(each["ours"]["gigabytes"] > 0 for each in result["stages"])
+
+    beside_monai = [each["stage"] for each in result["stages"] if each["peer"]]
+    assert beside_monai == ["train generalist", "segment a scan (RSA+)"]
+
+
+def test_the_peer_puts_its_mask_back_where_the_tumour_is(tmp_path):
+    class Bright(torch.nn.Module):
+        def forward(self, slabs):
+            return 20 * (slabs[:, :1] - 0.5)
+
+    voxels = np.zeros((40, 30, 4), np.float32)
+    voxels[4:16, 18:28, 1:3] = 1
+    nib.save(nib.Nifti1Image(voxels, np.diag([-1.0, 1, 2, 1])), tmp_path / "scan.nii")
+    mask = peer.segment(Bright(), tmp_path / "scan.nii", 1.5, views=4)[0].numpy()
+    assert mask.shape == voxels.shape and (mask != voxels).sum() < 0.15 * voxels.sum()

@@ -23,7 +23,7 @@ from .painter import paint
 from .slabs import coarsened, neighbours, resized
 from .views import predict_views
 
-# %% ../../nbs/plus/10_votes.ipynb #10e269c0
+# %% ../../nbs/plus/10_votes.ipynb #0a3f4fca
 class VoteSettings(Group):
     """How RSA+ votes on a target scan."""
 
@@ -31,7 +31,7 @@ class VoteSettings(Group):
         "One generation is drawn for each of these shares of edges", (0.45, 0.6, 0.7, 0.85)
     )
     steps: Annotated[int, Field(ge=1, le=1000)] = setting("DDIM steps", 2)
-    most_slices: Count = setting("A larger cohort is sampled, in whole scans, down to about this many slices", 3000)
+    most_slices: Count = setting("A larger cohort is sampled, in whole scans, down to about this many slices", 20000)
     painter_weight: Share = setting("The share of the vote that generations have if they fully agree", 0.3)
     cut: Annotated[float, Field(gt=0, lt=1)] = setting(
         "Takes the place of outline_cut for the joint vote, and is lowered where the voters disagree", 0.45

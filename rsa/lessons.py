@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['practise', 'Lesson', 'lesson']
 
-# %% ../nbs/13_lessons.ipynb #2d8261ab
+# %% ../nbs/13_lessons.ipynb #fa813ea0
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from statistics import fmean
 
 import matplotlib.pyplot as plt
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 import rsa
@@ -129,17 +130,18 @@ class Lesson:
         """A one-seed experiment on the same phantom, which finds these models in the store."""
         return open_experiment(None, self.folder / "lesson-results", self.bundle.manifest.profile, overwrite=True)
 
-# %% ../nbs/13_lessons.ipynb #86b26d95
+# %% ../nbs/13_lessons.ipynb #4cff7923
 def lesson(*methods: str) -> Lesson:
     """Train on the phantom under `data/` for some methods (by default, the paper's), or fetch that training."""
     methods = methods or ("rsa", "eata")
     profile = _profile()
     folder = Path(rsa.__file__).parents[1] / ("data/smoke" if profile == "smoke" else "data")
     out = folder / f"lesson-{methods[0]}"
-    study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
-    with without_remarks():
+    with FileLock(folder / "lesson.lock"), without_remarks():  # a second notebook waits for the first one's training
+        study = phantom_folder(Store.beside(out), load_settings(profile).protocol.phantom_patients)
         bundle = train(study / "source", out, method=methods, profile=profile, overwrite=True)
-    manifest, settings = bundle.manifest, settings_of(bundle)
-    grid = grid_for(find_method(methods[0]).parts, load_grid(bundle))
+        manifest, settings = bundle.manifest, settings_of(bundle)
+        models, grid = load_models(bundle, manifest.parts, settings), load_grid(bundle)
+    grid = grid_for(find_method(methods[0]).parts, grid)
     run = Run(settings, manifest.seed, grid.window, Store.beside(bundle.folder), refinement=grid.refinement)
-    return Lesson(folder, study, bundle, load_models(bundle, manifest.parts, settings), run, grid)
+    return Lesson(folder, study, bundle, models, run, grid)

@@ -1,6 +1,6 @@
 """Write phantom scans of the real collection's size and number, for the timings in docs/speed.md.
 
-python tests/large_study.py FOLDER [COHORT ...]
+python tests/large_study.py FOLDER [COHORT[=COUNT] ...]
 """
 
 import sys
@@ -20,12 +20,20 @@ COHORTS = {
 PATIENTS = 8
 
 
-def write(folder, cohort):
-    sequence, shape, count = COHORTS[cohort]
+def head(name, sequence, shape):
+    """A scan and its label. The phantom is short, so a healthy copy of it fills the slices above and below."""
+    for scan, healthy in zip(patient(name, sequence), patient(name, sequence, sides=[]), strict=True):
+        whole, count = full_size(healthy, shape), scan.voxels.shape[2]
+        first = (shape[2] - count) // 2
+        whole.voxels[..., first : first + count] = full_size(scan, (*shape[:2], count)).voxels
+        yield whole
+
+
+def write(folder, cohort, count):
+    sequence, shape, _ = COHORTS[cohort]
+    parts = ["images", "labels"] if cohort == "source" else ["images"]
     for first in range(min(PATIENTS, count)):
-        image, label = patient(f"{cohort}-{first}", sequence)
-        for part, scan in {"images": image, "labels": label}.items() if cohort == "source" else [("images", image)]:
-            scan = full_size(scan, shape)
+        for part, scan in zip(parts, head(f"{cohort}-{first}", sequence, shape), strict=False):
             (folder / cohort / part).mkdir(parents=True, exist_ok=True)
             for number in range(first, count, PATIENTS):
                 shifted = np.roll(scan.voxels, number // PATIENTS, 0)  # so that no two are the same
@@ -33,5 +41,6 @@ def write(folder, cohort):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or ["source", "target"]:
-        write(Path(sys.argv[1]), name)
+    for argument in sys.argv[2:] or ["source", "target"]:
+        name, _, count = argument.partition("=")
+        write(Path(sys.argv[1]), name, int(count or COHORTS[name][2]))

@@ -81,19 +81,24 @@ def mean_generations(models: Models, target: Sequence[Slice], run: Run) -> list[
 
     return scan_by_scan(draw, target)
 
-# %% ../../nbs/plus/01_method.ipynb #7421d4c8
-def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
-    """RSA+'s prediction for one scan."""
-    model = models["generalist"]
+# %% ../../nbs/plus/01_method.ipynb #e2f91562
+def _outlined(model: Any, scan: Sequence[Slice], settings: Settings) -> tuple[Tensor, Tensor]:
+    """A scan's probabilities after the outline, and before it."""
     rule = settings.outline.eased() if model.architecture["self_trained"] else settings.outline
     gamma = predict_views(model, scan, settings.plus_augment.mirror, least=0.02)
-    tumour = outline(gamma, volume(scan), scan[0].spacing, rule, settings.facts)
+    return outline(gamma, volume(scan), scan[0].spacing, rule, settings.facts), gamma
+
+
+def plus_rule(models: Models, scan: Sequence[Slice], settings: Settings) -> Prediction:
+    """RSA+'s prediction for one scan."""
+    tumour, gamma = _outlined(models["generalist"], scan, settings)
     return Prediction(tumour, gamma, error_map(gamma, winners(tumour, dim=1)))
 
-# %% ../../nbs/plus/01_method.ipynb #4e2bffab
+# %% ../../nbs/plus/01_method.ipynb #b6d45df1
 def read_with(generalist: Generalist, scan: Sequence[Slice], settings: Settings) -> Tensors:
     """The same answer as a stage, for the scans that are being adapted to."""
-    return {"tumour": plus_rule({"generalist": generalist}, scan, settings).tumour.half()}
+    tumour, _ = _outlined(generalist, scan, settings)
+    return {"tumour": tumour.half()}
 
 
 def _segment(model: Generalist, run: Run, scan: Sequence[Slice]) -> Tensor:

@@ -105,6 +105,7 @@ def test_the_error_map_is_the_chance_of_another_label_than_the_masks():
     gamma = torch.tensor([0.6, 0.3]).view(1, 2, 1, 1).expand(3, 2, 9, 9)
     mask = torch.tensor([[True, False], [False, True], [False, False]]).view(3, 2, 1, 1).expand_as(gamma)
     assert error_map(gamma, mask)[:, 0, 4, 4].tolist() == pytest.approx([0.9 * 0.4, 0.9 * 0.7, 0.9 * 0.9])
+    assert not error_map(gamma / 1000, mask)[2].any() and error_map(gamma / 100, mask)[2].all()
 
 
 DOOMED = {"verdict_refuses": True, "verdict_least_edges": 1}

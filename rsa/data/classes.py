@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Classes', 'TUMOUR', 'Class', 'class_masks', 'label_values']
 
-# %% ../../nbs/data/07_classes.ipynb #08935949
+# %% ../../nbs/data/07_classes.ipynb #0a78f6a5
+from functools import reduce
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -23,10 +24,11 @@ class Class(NamedTuple):
 Classes = tuple[Class, ...]
 TUMOUR: Classes = (Class("tumour", (1,)),)
 
-# %% ../../nbs/data/07_classes.ipynb #de95036a
+# %% ../../nbs/data/07_classes.ipynb #515dcc9a
 def class_masks(voxels: NDArray[Any], classes: Classes) -> NDArray[np.bool_]:
     """A (class, ...) mask for each class, from voxels that hold label values."""
-    return np.stack([np.isin(voxels, structure.values) for structure in classes])
+    masks = (reduce(np.logical_or, (voxels == value for value in structure.values)) for structure in classes)
+    return np.stack(list(masks))  # np.isin would reorder a volume that lies as NIfTI stores it, which is slow
 
 
 def label_values(classes: Classes) -> NDArray[Any]:

@@ -6,12 +6,14 @@
 __all__ = ['winners', 'image_slices', 'label_slices', 'Slice', 'Example', 'Labelled', 'to_slices', 'to_examples', 'slice_cohort',
            'to_mask', 'to_map']
 
-# %% ../../nbs/data/16_slices.ipynb #990ba137
+# %% ../../nbs/data/16_slices.ipynb #4e9ee034
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -25,7 +27,7 @@ from .grid import Grid, pixel_size, preflight, shape_on_grid
 from .intensity import Range, grey_range, is_hounsfield, stretched, windowed
 from .labels import tumour
 from .scaling import Scaling, scaled_as
-from .scans import Array, Scan, from_reoriented, reoriented, voxel_size
+from .scans import Array, Scan, reoriented, voxel_size
 
 # %% ../../nbs/data/16_slices.ipynb #6747cc07
 def winners(shares: Tensor, dim: int) -> Tensor:
@@ -141,21 +143,28 @@ def slice_cohort(
         whole.examples.extend(examples)
     return whole
 
-# %% ../../nbs/data/16_slices.ipynb #3e649ca5
+# %% ../../nbs/data/16_slices.ipynb #f71641ff
+def _blank(scan: Scan, dtype: DTypeLike) -> Scan:
+    """Zeros on a scan's grid, in the order that NIfTI stores. They take no memory until they are written to."""
+    return replace(scan, voxels=np.zeros(scan.voxels.shape, dtype, order="F"))
+
+
 def to_mask(probabilities: Tensor, scan: Scan, classes: Classes = TUMOUR) -> Scan:
     """(slice, class, rows, columns) probabilities as a mask of label values, on the scan's own grid."""
     values = label_values(classes)
-    mask = np.zeros(reoriented(scan).shape, values.dtype)
+    mask = _blank(scan, values.dtype)
+    planes = reoriented(mask)
     for position in winners(probabilities.float(), dim=1).flatten(1).any(1).nonzero().flatten().tolist():
-        enlarged = _resample(probabilities[position].cpu().numpy(), mask.shape[1:])[:, 0]
+        enlarged = _resample(probabilities[position].cpu().numpy(), planes.shape[1:])[:, 0]
         for value, marked in zip(values[1:], winners(enlarged, dim=0).numpy(), strict=True):
-            mask[position][marked] = value
-    return from_reoriented(mask, scan)
+            planes[position][marked] = value
+    return mask
 
 
 def to_map(values: Tensor, scan: Scan) -> Scan:
     """(slice, 1, rows, columns) values on the scan's own grid, to about three digits, which compress well."""
-    enlarged = np.empty(reoriented(scan).shape, np.float32)
-    for position, plane in enumerate(values.cpu().numpy()):
-        enlarged[position] = _resample(plane, enlarged.shape[1:])[0, 0].bfloat16().float().numpy()
-    return from_reoriented(enlarged, scan)
+    enlarged = _blank(scan, np.float32)
+    for plane, own in zip(reoriented(enlarged), values.cpu().numpy(), strict=True):
+        if own.any():
+            plane[:] = _resample(own, plane.shape)[0, 0].bfloat16().float().numpy()
+    return enlarged

@@ -17,7 +17,7 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
 
 from .data.scans import Array
 
-# %% ../nbs/15_diagrams.ipynb #3c2d7eaf
+# %% ../nbs/15_diagrams.ipynb #219031e3
 Kind = Literal["data", "trained", "frozen", "step"]
 FILLS = {"data": "#e4f1dc", "trained": "#ffd9ad", "frozen": "#cfe3f7", "step": "white"}
 INK = "#444444"
@@ -37,9 +37,9 @@ def _draw_box(panel: Axes, box: Box, centre: Array) -> Array:
     """Draw a box that fits its text, and return half its width and height in inches."""
     text = panel.text(centre[0], centre[1], box.text, ha="center", va="center", fontsize=10)
     half = np.asarray(text.get_window_extent().size) / panel.figure.dpi / 2 + PADDING
-    x, y = centre - half
+    (x, y), (width, height) = centre - half, 2 * half
     style = "round, pad=0, rounding_size=0.06"
-    panel.add_patch(FancyBboxPatch((x, y), *(2 * half), boxstyle=style, fc=FILLS[box.kind], ec=INK, clip_on=False))
+    panel.add_patch(FancyBboxPatch((x, y), width, height, boxstyle=style, fc=FILLS[box.kind], ec=INK, clip_on=False))
     return half
 
 # %% ../nbs/15_diagrams.ipynb #b30c2b0f

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test reproduce lab docs export wheel-test gpu-check
+.PHONY: install test test-notebooks test-code slow-test reproduce lab docs export wheel-test gpu-check
 
 install: $(INSTALLED)
 
@@ -13,12 +13,21 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip uninstall --quiet --yes torchvision
 	touch $@
 
+# The notebooks take one core, and the other checks the second.
 test: install
+	$(MAKE) --jobs 2 test-notebooks test-code
+
+test-notebooks: install
+	OMP_NUM_THREADS=1 RSA_LESSON_PROFILE=smoke MPLBACKEND=agg TQDM_DISABLE=1 $(BIN)/nbdev-test --n-workers 0
+
+test-code: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	RSA_LESSON_PROFILE=smoke MPLBACKEND=agg TQDM_DISABLE=1 $(BIN)/nbdev-test --n-workers 0
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow"
+
+slow-test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 reproduce: install
 	$(BIN)/rsa reproduce --out data/results --overwrite
@@ -37,7 +46,7 @@ docs: install
 gpu-check: install
 	RSA_DEVICE=cuda $(BIN)/python -c "from rsa.core.device import device; device()"
 	$(BIN)/pytest -m cuda
-	$(BIN)/rsa benchmark --profile paper --only segmenter ddpm controlnet "(RSA)"
+	for stage in "train segmenter" ddpm controlnet "(RSA)"; do $(BIN)/rsa benchmark --profile paper --only "$$stage" || exit; done
 	$(BIN)/rsa benchmark --profile gpu
 	$(BIN)/python tests/large_study.py data/large
 	rm -rf data/large/run

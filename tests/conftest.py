@@ -9,6 +9,12 @@ import rsa
 from rsa.verbs import cli
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"bundle", "real_data"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("it needs a CUDA card")

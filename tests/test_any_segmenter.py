@@ -21,6 +21,8 @@ from rsa.evidential import EvidentialUNet, Logits, fit_segmenter, predict
 from rsa.methods import METHODS
 from rsa.profiles import load_settings
 
+pytestmark = pytest.mark.slow
+
 BASELINES = ["bn", "tent", "eata", "sar", "tent-balanced", "eata-balanced", "sar-balanced", "cotta", "upl", "fsm"]
 RUNS = [
     (name, mode)

@@ -8,6 +8,8 @@ import rsa
 from rsa.data.phantom import patient
 from rsa.methods import BASELINES, METHODS
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {f"{name}_steps": 1 for name in ("stream", "inversion", "fsm", "upl", "finetune", "student")}
 
 

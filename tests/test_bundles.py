@@ -20,6 +20,8 @@ from rsa.methods import METHODS, PARTS, Part, load_grid, load_models
 from rsa.plus.student import StudentSettings
 from rsa.profiles import load_settings, settings_of
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).with_name("format1")
 OLD = sorted((FORMAT_1 / "bundles").iterdir())
 SCANS = FORMAT_1 / "scans"

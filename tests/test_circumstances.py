@@ -15,6 +15,8 @@ import rsa
 from rsa.core.device import device, generator, layout, seeded, within_memory
 from rsa.data.cohort import open_cohort
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"profile": "smoke", "method": "source-only", "segmenter_steps": 3}
 
 

@@ -10,7 +10,7 @@ from rsa.core import cores
 
 @pytest.fixture
 def contested(tmp_path, monkeypatch):
-    monkeypatch.setattr(cores, "_contested", lambda: tmp_path / "cores")
+    monkeypatch.setattr(cores, "_contested", lambda _: tmp_path / "cores")
     monkeypatch.setattr(cores, "TURN_SECONDS", 0)
     return tmp_path / "cores"
 
@@ -20,7 +20,7 @@ def test_two_commands_alternate_and_never_work_together(contested):
 
     def command(name):
         ready.wait()
-        with cores.sharing_cores(), cores.sharing_cores():
+        with cores.sharing_cores(2), cores.sharing_cores(2):
             for _ in range(10):
                 steps.append(name)
                 time.sleep(0.03)
@@ -38,7 +38,7 @@ def test_two_commands_alternate_and_never_work_together(contested):
 
 def test_a_suspended_command_holds_no_other_up_and_a_failed_one_frees_the_cores(contested, monkeypatch):
     monkeypatch.setattr(cores, "PATIENCE_SECONDS", 0.05)
-    with pytest.raises(ZeroDivisionError), cores.sharing_cores():
+    with pytest.raises(ZeroDivisionError), cores.sharing_cores(2):
         raise ZeroDivisionError
     suspended, waiting = cores.Turn(contested), cores.Turn(contested)
     suspended.take()
@@ -50,9 +50,8 @@ def test_a_suspended_command_holds_no_other_up_and_a_failed_one_frees_the_cores(
 
 @pytest.mark.parametrize(("threads", "count", "queues"), [(2, 2, True), (1, 1, False), (8, 16, False), (9, 16, True)])
 def test_only_a_command_that_fills_most_of_its_cores_queues(monkeypatch, threads, count, queues):
-    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(count)), raising=False)
-    assert bool(cores._contested()) == queues
+    assert bool(cores._contested(threads)) == queues
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert cores._contested() is None
+    assert cores._contested(threads) is None

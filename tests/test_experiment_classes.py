@@ -24,6 +24,8 @@ from rsa.paper.parts import ablate_parts, rank_agreement
 from rsa.paper.scoring import score_cohort, summarise_cases
 from rsa.plots import CLASS_COLOURS
 
+pytestmark = pytest.mark.slow
+
 ODD_NAME = "@inner_ear 50%|$x"
 CLASSES = ["tumour=1", f"{ODD_NAME}=2"]
 TRAINING = {f"{part}_steps": 2 for part in ("ddpm", "controlnet", "painter")} | {"generalist_steps": 20}

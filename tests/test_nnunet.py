@@ -16,6 +16,8 @@ import rsa
 from rsa.data.phantom import patient
 from rsa.metrics import dice
 
+pytestmark = pytest.mark.slow
+
 # nnU-Net reads its folders from the environment as it is imported, so it runs in a process of its own.
 STAND_IN = """
 import json, shutil, sys

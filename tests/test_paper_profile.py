@@ -67,6 +67,7 @@ def test_the_segmenter_takes_a_step(settings):
         assert {"head.weight", "unet.down.0.0.weight"} <= moved(EvidentialUNet(settings.segmenter.widths), trained)
 
 
+@pytest.mark.slow
 def test_the_ddpm_and_the_controlnet_take_a_step_and_sample(settings):
     ddpm = train_ddpm(*data(settings), settings.denoiser, settings.ddpm, 0)
     with seeded("ddpm", 0):

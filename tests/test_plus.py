@@ -29,6 +29,8 @@ from rsa.plus.views import predict_views
 from rsa.plus.votes import Votes, agreement
 from rsa.profiles import load_settings, settings_of
 
+pytestmark = pytest.mark.slow
+
 CPU = load_settings("cpu")
 
 

@@ -21,6 +21,8 @@ from rsa.plus.resnet import ResNet
 from rsa.profiles import load_settings
 from rsa.verbs.reproduce import _as_plain_values
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"encoder_width": 64, "generalist_steps": 1, "generalist_learning_rate": 1e-6}
 
 

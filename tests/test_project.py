@@ -89,7 +89,8 @@ def test_a_notebook_lies_in_the_folder_of_its_module():
 
 
 def test_there_is_one_training_loop():
-    assert [name for name, text in exported(ROOT).items() if ".backward(" in text] == ["rsa.core.loop"]
+    loops = {name for name, text in exported(ROOT).items() if ".backward(" in text}
+    assert loops == {"rsa.core.loop", "rsa.verbs.peer"}, "the peer's is MONAI's, which is there only to be timed"
 
 
 def test_help_does_not_wait_for_pytorch():

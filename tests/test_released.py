@@ -10,6 +10,8 @@ import pytest
 from rsa.core.settings import profiles
 from rsa.profiles import NAMES
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = sorted(Path(__file__).with_name("released").glob("*.txt"))
 
 

@@ -21,6 +21,8 @@ from rsa.paper.experiment import open_experiment
 from rsa.verbs import cli
 from rsa.verbs.reproduce import NOTEBOOKS, files_made_by, run_notebook
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENTS = Path(__file__).parents[1] / "nbs" / "experiments"
 
 

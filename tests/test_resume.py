@@ -18,6 +18,8 @@ from rsa.core.files import claimed
 from rsa.core.loop import fit
 from rsa.profiles import load_settings
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"profile": "smoke", "segmenter_steps": 12, "generalist_steps": 12, "painter_steps": 12}
 
 

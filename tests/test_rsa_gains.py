@@ -6,6 +6,8 @@ is on the same side, and every scan is cut to the same 45 mm square there. The s
 
 from statistics import fmean
 
+import pytest
+
 from rsa.baselines.statistics import adapt_statistics
 from rsa.contract import Run
 from rsa.data.grid import Grid
@@ -17,6 +19,8 @@ from rsa.finetune import adapt_rsa
 from rsa.methods import PARTS, assemble
 from rsa.metrics import dice
 from rsa.profiles import load_settings
+
+pytestmark = pytest.mark.slow
 
 GRID = Grid(pixel_mm=1.4, resize=0, window=(32, 32), field_mm=(45, 45))
 SQUARE = (..., slice(8, 40), slice(8, 40))

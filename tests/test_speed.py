@@ -18,12 +18,13 @@ from rsa.data.cohort import open_cohort
 from rsa.data.slices import Example, to_slices
 from rsa.diffusion import train_ddpm
 from rsa.evidential import EvidentialUNet, predict, train_segmenter
-from rsa.external import peer
 from rsa.methods import PARTS, load_grid, load_models
 from rsa.plus.painter import paint
 from rsa.profiles import load_settings, settings_of
-from rsa.verbs import cli
+from rsa.verbs import cli, peer
 from rsa.verbs.benchmark import plainly
+
+pytestmark = pytest.mark.slow
 
 IMAGES = torch.rand(6, 1, 16, 16, generator=generator(0))
 EXAMPLES = [Example(image, image > 0.7) for image in IMAGES]

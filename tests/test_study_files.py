@@ -117,6 +117,7 @@ def test_results_do_not_go_among_the_scans_that_a_file_names(brats, refusal):
     assert "part of the input" in refusal("reproduce", brats, "--out", brats.with_name("brats") / "results")
 
 
+@pytest.mark.slow
 def test_several_studies_get_a_summary_with_the_published_figures_marked(brats, study, tmp_path):
     brats.write_text(brats.read_text() + "[published]\nTheirs = 61.5\n")
     out = rsa.reproduce([brats, study], tmp_path / "both", profile="smoke", methods="bn", segmenter_steps=20)

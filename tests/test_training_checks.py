@@ -18,6 +18,8 @@ from rsa.profiles import load_settings
 from rsa.report.adaptation import report_folder
 from rsa.report.memorisation import COPY, likenesses
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"profile": "smoke", "segmenter_steps": 2, "generalist_steps": 2, "painter_steps": 2}
 
 

@@ -15,6 +15,8 @@ from rsa.data.scans import reoriented
 from rsa.methods import METHODS
 from rsa.verbs import cli
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"method": "rsa", "profile": "smoke", "segmenter_steps": 2, "ddpm_steps": 2, "controlnet_steps": 2}
 
 

@@ -23,6 +23,8 @@ from rsa.methods import BASELINES
 from rsa.metrics import dice
 from rsa.verbs import cli
 
+pytestmark = pytest.mark.slow
+
 UNET = {"spatial_dims": 2, "in_channels": 1, "out_channels": 2, "channels": [8, 16, 32], "strides": [2, 2]}
 HOW = {"classes": ["tumour"], "pixel_mm": 1.4, "intensity": "z-score", "axes": "RA", "profile": "smoke"}
 PREPARE = transforms.Compose(

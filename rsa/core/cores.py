@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TURN_SECONDS', 'PATIENCE_SECONDS', 'ALONE_SECONDS', 'Turn', 'sharing_cores', 'give_way']
 
-# %% ../../nbs/core/21_cores.ipynb #ccc9c37f
+# %% ../../nbs/core/21_cores.ipynb #0f9d3a72
 import os
 import tempfile
 import time
@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-import torch
 from filelock import FileLock
 
 from .messages import launched_as
@@ -40,24 +39,24 @@ class Turn:
         except OSError:  # we waited in vain, or may not write there
             self.ends = time.monotonic() + ALONE_SECONDS
 
-# %% ../../nbs/core/21_cores.ipynb #167b2b89
+# %% ../../nbs/core/21_cores.ipynb #ab0b0561
 _TURN: ContextVar[Turn | None] = ContextVar("turn", default=None)
 
 
-def _contested() -> Path | None:
+def _contested(threads: int) -> Path | None:
     """The file that stands for this process's cores, if a second process like it would not fit on them."""
     if not hasattr(os, "sched_getaffinity") or launched_as().size > 1:
         return None
-    cores, threads = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
+    cores = sorted(os.sched_getaffinity(0))
     if threads == 1 or 2 * threads <= len(cores):
         return None
     return Path(tempfile.gettempdir(), f"rsa-{os.getuid()}-cores-{cores[0]}-{cores[-1]}")
 
 
 @contextmanager
-def sharing_cores() -> Iterator[None]:
-    """A block that has the cores to itself, but for the moments at which it calls `give_way`."""
-    path = _contested()
+def sharing_cores(threads: int) -> Iterator[None]:
+    """A block whose threads have the cores to themselves, but for the moments at which it calls `give_way`."""
+    path = _contested(threads)
     if path is None or _TURN.get():
         yield
         return

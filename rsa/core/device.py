@@ -11,7 +11,7 @@ import hashlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -183,7 +183,7 @@ def seeded(*name: int | str) -> Iterator[None]:
     with torch_defaults(), _DrawingFrom(generator(*name)):
         yield
 
-# %% ../../nbs/core/05_device.ipynb #7ce37988
+# %% ../../nbs/core/05_device.ipynb #c9e99c83
 _TURN = threading.RLock()
 
 
@@ -192,5 +192,10 @@ def in_turn() -> Iterator[None]:
     """The circumstances in which a command runs its networks. Write `@in_turn()` above it."""
     check_environment()
     advice = "free it of other work, or lower any size or count that you have set"
-    with _TURN, torch_defaults(), within_memory(advice), sharing_cores() if device().type == "cpu" else nullcontext():
+    with (
+        _TURN,
+        torch_defaults(),
+        within_memory(advice),
+        sharing_cores(torch.get_num_threads() if device().type == "cpu" else 1),
+    ):
         yield

@@ -200,7 +200,7 @@ def _others(bench: Bench) -> list[Stage]:
         Stage("score a scan", "scan", score, (0, 4)),
     ]
 
-# %% ../../nbs/verbs/09_benchmark.ipynb #c563e67d
+# %% ../../nbs/verbs/09_benchmark.ipynb #98f1ed0f
 @contextmanager
 def plainly(models: Models) -> Iterator[None]:
     """Run a block with every shortcut off, and these models laid out to match."""
@@ -218,7 +218,7 @@ def _peer_work(bench: Bench) -> dict[str, Callable[[int], object]]:
     """By the name of a stage, the same work in MONAI."""
     if not find_spec("monai"):
         return {}
-    from rsa.external import peer
+    from rsa.verbs import peer
 
     generalist, grid, settings = bench.models["generalist"], bench.grid.fine(), bench.settings
     network, views = peer.network_like(generalist), len(with_opposites(generalist.views, settings.plus_augment.mirror))

@@ -23,7 +23,7 @@ website:
     contents:
       - index.ipynb
       - section: The method
-        contents: "[01]*.ipynb"
+        contents: "/[01]*.ipynb" # without the slash, it would match in every folder
       - section: RSA+
         contents: plus/*.ipynb
       - section: How to
